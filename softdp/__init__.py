@@ -1,0 +1,1 @@
+"""Certified, batched soft and hard Bellman solving in JAX."""
