@@ -1,0 +1,154 @@
+"""Array helpers that treat concrete and traced input alike.
+
+Concrete input is handled in NumPy: that compiles nothing, and keeps float64 until the one cast
+to the working precision. Tracers and arrays on an accelerator take the same code through `jnp`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import dataclasses
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # a NumPy array, a JAX array or a tracer
+T = TypeVar("T")
+
+UNROLL = 12  # on a CPU, XLA runs a shorter axis several times faster when it is written out
+
+
+def static(**options: Any) -> Any:
+    """A field of a `record` that is part of the compiled program, not an array."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+def record(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def concrete(x: Array) -> np.ndarray | None:
+    """The value of `x` if it is known now, as it is under an un-jitted `grad`."""
+    if isinstance(x, jax.core.Tracer):
+        x = x.to_concrete_value()
+    return None if x is None else np.asarray(jax.device_get(x) if _off_host(x) else x)
+
+
+def _off_host(x: Array) -> bool:
+    return isinstance(x, jax.Array) and any(d.platform != "cpu" for d in x.sharding.device_set)
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jnp` if any of the arrays is JAX's, otherwise NumPy."""
+    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+
+
+def as_array(name: str, x: Any) -> Array:
+    """A user's argument as a NumPy array, unless it is traced or on an accelerator."""
+    if isinstance(x, jax.core.Tracer) or _off_host(x):
+        return x
+    try:
+        array = np.asarray(x)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(f"{name} must hold real numbers, got {type(x).__name__} ({array.dtype})")
+    return array
+
+
+def float_type(*arrays: Array) -> np.dtype:
+    """The working precision for these arrays: JAX's promotion, and at least float32."""
+    floats = [x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    wide = not floats or any(dtype.itemsize == 8 for dtype in floats)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
+
+
+def widen(x: Array, dtype: np.dtype) -> Array:
+    """`x` in the precision that validation works in: float64 on the host, else `dtype`."""
+    return x.astype(dtype) if isinstance(x, jax.Array) else np.asarray(x, np.float64)
+
+
+def to_device(x: Array, dtype: Any = None) -> Array:
+    """A JAX array that stays concrete if `x` is, and shares no memory with the caller's."""
+    if isinstance(x, jax.Array):
+        return x if dtype is None else x.astype(dtype)
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
+        return jax.device_put(np.array(x, dtype, order="C"))
+
+
+def pad_rank(x: Array, ndim: int) -> Array:
+    """`x` with axes of length one in front, up to `ndim` axes."""
+    return x if x.ndim == ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
+
+
+def repair(x: Array, bad: Array, fill: float) -> Array:
+    """Put a harmless number in place of invalid entries, and let derivatives through.
+
+    The lane is reported as invalid. This keeps its NaNs out of other lanes' gradients, without
+    turning its own gradient into a silent zero.
+    """
+    if namespace(x, bad) is np:
+        return np.where(bad, fill, x) if np.any(bad) else x
+    return _repair(*jnp.broadcast_arrays(x, bad), fill)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _repair(x: Array, bad: Array, fill: float) -> Array:
+    return jnp.where(bad, fill, x)
+
+
+@_repair.defjvp
+def _repair_jvp(fill: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _repair(primals[0], primals[1], fill), tangents[0]
+
+
+def _fold(pairwise: Callable, whole: Callable, x: Array, axis: int) -> Array:
+    if x.shape[axis] > UNROLL:
+        return whole(x, axis=axis)
+    parts = [jax.lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+    return functools.reduce(pairwise, parts)
+
+
+def total(x: Array, axis: int) -> Array:
+    """The sum over an axis that may be short."""
+    return _fold(jax.lax.add, jnp.sum, x, axis)
+
+
+def largest(x: Array, axis: int) -> Array:
+    """The maximum over an axis that may be short."""
+    return _fold(jax.lax.max, jnp.max, x, axis)
+
+
+def first_true(flags: Array, axis: int) -> Array:
+    """The index of the first True on an axis; ten times faster than `argmax` on a long one."""
+    last = flags.shape[axis] - 1
+    index = jax.lax.broadcasted_iota(np.int32, flags.shape, axis)
+    return _fold(jax.lax.min, jnp.min, jnp.where(flags, index, last), axis)
+
+
+def take(table: Array, index: Array) -> Array:
+    """`table[index]` for indices known to be in range."""
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def when(condition: Array, update: Callable[[T], T], state: T) -> T:
+    """`update(state)` if the condition holds.
+
+    Unlike `lax.cond` under `vmap`, this is still skipped when no lane wants it, and does not
+    copy what the lanes share.
+    """
+    return jax.lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (carry[0] & False, update(carry[1])),
+        (condition, state),
+    )[1]
+
+
+def select(condition: Array, new: T, old: T) -> T:
+    """`where` on every leaf of a pytree whose last axis is the lane."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

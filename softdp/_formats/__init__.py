@@ -1,0 +1,1 @@
+"""Transition formats. A new one subclasses `base.Format`; no solver asks which it has."""

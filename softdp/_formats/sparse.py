@@ -1,0 +1,125 @@
+"""Transitions as K successors for each state and action."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from softdp._arrays import Array, as_array, namespace, pad_rank, record, take
+from softdp._checks import common_batch, require_memory
+from softdp._formats.base import Fault, Format, Rows, normalise_rows
+
+COLUMNS = 24  # successors summed in one fused pass
+
+
+@record
+class Sparse(Format):
+    """Successor lists: `next_states[..., S, A, K]`, reached with `probs[..., S, A, K]`.
+
+    A successor may repeat within a row; its probabilities add up. Pad a short row with any valid
+    state and probability 0.
+    """
+
+    next_states: Array
+    probs: Array
+
+    def _arrays(self) -> tuple[Array, Array]:
+        return (
+            as_array("transitions.next_states", self.next_states),
+            as_array("transitions.probs", self.probs),
+        )
+
+    def batch_shape(self, states: int, actions: int) -> tuple[int, ...]:
+        successors, probs = self._arrays()
+        if successors.dtype.kind not in "iu":
+            raise ValueError(f"transitions.next_states must be integers, got {successors.dtype}")
+        core = probs.shape[-3:]
+        if core[:-1] != (states, actions) or core != successors.shape[-3:] or core[-1] == 0:
+            raise ValueError(
+                f"transitions.next_states and transitions.probs must both have shape "
+                f"[..., {states}, {actions}, K] with K >= 1 to match the rewards, got "
+                f"{successors.shape} and {probs.shape}"
+            )
+        return common_batch(next_states=successors.shape[:-3], probs=probs.shape[:-3])
+
+    def floats(self) -> list[Array]:
+        return [self._arrays()[1]]
+
+    def normalised(self, states: int, actions: int, dtype: np.dtype) -> tuple[Format, Rows]:
+        successors, probs = self._arrays()
+        require_memory(
+            2 * math.prod(probs.shape) * (dtype.itemsize + 4),
+            f"transitions, a Sparse table of shape {probs.shape},",
+            "from_events and Operator describe a model without a table.",
+        )
+        probs, rows = normalise_rows("transitions.probs", probs, dtype)
+        bad = (successors < 0) | (successors >= states)
+        problem = f"is {{}}; states are numbered 0 to {states - 1}"
+        rows.faults.append(Fault("transitions.next_states", bad, successors, problem))
+        successors = namespace(successors).where(bad, 0, successors).astype(np.int32)
+        ndim = max(successors.ndim, probs.ndim)
+        return Sparse(pad_rank(successors, ndim), pad_rank(probs, ndim)), rows
+
+    def scaled(self, factor: Array | None) -> Any:
+        return self if factor is None else Sparse(self.next_states, self.probs * factor[..., None])
+
+    def _flat(self) -> tuple[Array, Array]:
+        width = self.probs.shape[-1]
+        return self.next_states.reshape(-1, width), self.probs.reshape(-1, width)
+
+    def expected(self, value: Array) -> Array:
+        rows = weighted_rows(*self._flat(), value)
+        if self.probs.shape[1] > 1:
+            # Fused with what follows, in three dimensions, this runs up to 7× slower on a CPU.
+            rows = lax.optimization_barrier(rows)
+        return rows.reshape(*self.probs.shape[:2], -1)
+
+    def cost(self, lanes: int) -> float:
+        return self.probs.size * max(0.4 / lanes, 0.1)
+
+    def sample(self, key: Array, state: Array, action: Array) -> Array:
+        return jax.random.choice(key, self.next_states[state, action], p=self.probs[state, action])
+
+    @property
+    def pick(self) -> Callable[[Array], Format]:
+        def rows_of(action: Array) -> Format:
+            states, actions, _ = self.probs.shape
+            pairs = jnp.arange(states, dtype=np.int32) * actions + action
+            return Sparse(*(take(table, pairs)[:, None] for table in self._flat()))
+
+        return rows_of
+
+    @property
+    def entries(self) -> Callable[[], tuple[Array, Array, Array]]:
+        def flat() -> tuple[Array, Array, Array]:
+            states, actions, width = self.probs.shape
+            pairs = namespace(self.probs).arange(states * actions, dtype=np.int32).repeat(width)
+            return pairs, self.next_states.ravel(), self.probs.ravel()
+
+        return flat
+
+
+@jax.jit
+def weighted_rows(successors: Array, probs: Array, value: Array) -> Array:
+    """Σₖ probs[r, k] value[successors[r, k]]: `[R, K]` tables and `[S, L]` values to `[R, L]`.
+
+    The sum is written out, so that no `[R, K, L]` array is ever stored.
+    """
+
+    def columns(start: Array, width: int) -> Array:
+        index, weight = (lax.dynamic_slice_in_dim(x, start, width, 1) for x in (successors, probs))
+        terms = [weight[:, k, None] * take(value, index[:, k]) for k in range(width)]
+        return sum(terms[1:], terms[0])
+
+    width = probs.shape[1]
+    if width <= COLUMNS:
+        return columns(0, width)
+    step = COLUMNS // 3 * 2
+    passes, first = (width - 1) // step, (width - 1) % step + 1
+    return lax.fori_loop(
+        0, passes, lambda i, rows: rows + columns(first + i * step, step), columns(0, first)
+    )

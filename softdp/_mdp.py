@@ -1,0 +1,372 @@
+"""The model: validated once, then an immutable pytree."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softdp._arrays import (
+    Array,
+    as_array,
+    concrete,
+    float_type,
+    namespace,
+    pad_rank,
+    record,
+    repair,
+    static,
+    to_device,
+    widen,
+)
+from softdp._batch import batch_of, raise_rank
+from softdp._checks import Checks, common_batch, count, row_tolerance, rows_with, shaped
+from softdp._formats.base import Format, Rows
+from softdp._formats.dense import Dense
+
+
+@record
+class Parts:
+    """A model as stored. Every leaf has all the batch axes, of length one where it is shared.
+
+    A terminal state is stored as an ordinary one whose only action pays nothing and exits.
+    """
+
+    kernel: Format  # each row sums to 1: the successor, given that the episode goes on
+    rewards: Array  # [S, A]; −inf exactly where the action is forbidden
+    discount: Array
+    complement: Array  # 1 − γ, taken before any cast
+    roundings: Array  # see `Rows`
+    valid: Array
+    exit_prob: Array | None  # [S, A]
+    terminal: Array | None  # [S]
+    log_weights: Array | None  # [S, A]
+    initial: Array | None  # [S]
+    final_value: Array | None  # [S]
+    horizon: int | None = static()
+
+
+@jax.tree_util.register_pytree_node_class
+class MDP:
+    """A Markov decision process, or a batch of them.
+
+    The leading `...` axes of all arguments broadcast against each other. Bad values raise a
+    `ValueError` if they are concrete, and mark their lane as invalid if they are traced.
+
+    Args:
+        transitions: `[..., S, A, S]`, a `Sparse` table or an `Operator`. A row may be off by
+            float32 rounding, and is rescaled to sum to exactly `1 - exit_prob`.
+        rewards: `[..., S, A]`, expected. −inf forbids the action.
+        discount: `[...]`, in [0, 1].
+        action_mask: `[..., S, A]`. False forbids the action; its row and reward are ignored.
+        terminal: `[..., S]`. The episode is over here: no value, reward or entropy.
+        exit_prob: `[..., S, A]`, the chance that the episode ends on this step.
+        action_weights: w ≥ 0 in α log Σ w exp(Q/α); broadcasts to `[..., S, A]`. 0 forbids.
+        initial: `[..., S]`, the start distribution; by default uniform over non-terminal states.
+        horizon: the number of decisions, if finite.
+        final_value: `[..., S]`, the value after the last decision; by default 0.
+    """
+
+    _parts: Parts
+
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: Any,
+        discount: Any,
+        *,
+        action_mask: Any = None,
+        terminal: Any = None,
+        exit_prob: Any = None,
+        action_weights: Any = None,
+        initial: Any = None,
+        horizon: int | None = None,
+        final_value: Any = None,
+    ) -> None:
+        rewards = as_array("rewards", rewards)
+        if rewards.ndim < 2 or rewards.size == 0:
+            raise ValueError(
+                f"rewards must have shape [..., S, A] with at least one state and one action, got "
+                f"{rewards.shape}. from_arrays takes rewards per state or per transition."
+            )
+        pairs = states, actions = rewards.shape[-2:]
+        if not isinstance(transitions, Format):
+            if hasattr(transitions, "tocsr"):
+                raise ValueError("transitions is a SciPy sparse matrix; pass it to from_arrays")
+            transitions = Dense(as_array("transitions", transitions))
+        if final_value is not None and horizon is None:
+            raise ValueError("final_value needs a horizon")
+        if action_weights is not None:
+            action_weights = _spread_weights(as_array("action_weights", action_weights), pairs)
+
+        given = {
+            "rewards": (rewards, pairs),
+            "discount": (discount, ()),
+            "action_mask": (action_mask, pairs),
+            "terminal": (terminal, (states,)),
+            "exit_prob": (exit_prob, pairs),
+            "action_weights": (action_weights, pairs),
+            "initial": (initial, (states,)),
+            "final_value": (final_value, (states,)),
+        }
+        arrays, batches = {}, {"transitions": transitions.batch_shape(states, actions)}
+        for name, (x, core) in given.items():
+            if x is not None or name == "discount":
+                x = arrays[name] = shaped(name, x, core)
+                batches[name] = x.shape[: x.ndim - len(core)]
+        batch = common_batch(**batches)
+        if 0 in batch:
+            raise ValueError(f"the batch is empty: its shape is {batch}")
+        dtype = float_type(rewards, *transitions.floats())
+        horizon = None if horizon is None else count("horizon", horizon)
+        with np.errstate(invalid="ignore", over="ignore"):
+            parts = _validated(transitions, arrays, dtype, horizon)
+        object.__setattr__(self, "_parts", _stored(parts, len(batch), len(batches["transitions"])))
+
+    @classmethod
+    def _of(cls, parts: Parts) -> "MDP":
+        mdp = object.__new__(cls)
+        object.__setattr__(mdp, "_parts", parts)
+        return mdp
+
+    def tree_flatten(self) -> tuple[tuple[Parts], None]:
+        return (self._parts,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Parts]) -> "MDP":
+        return cls._of(children[0])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError("an MDP is immutable; see MDP.replace")
+
+    def __repr__(self) -> str:
+        if not hasattr(self._parts.rewards, "shape"):
+            return "MDP(...)"
+        return (
+            f"MDP(states={self.num_states}, actions={self.num_actions}, batch={self.batch_shape}, "
+            f"format={type(self._parts.kernel).__name__}, dtype={self.dtype}, "
+            f"horizon={self.horizon})"
+        )
+
+    def replace(self, *, rewards: Any = None, discount: Any = None) -> "MDP":
+        """The same model with other rewards or another discount, without rechecking its rows.
+
+        An action that was forbidden stays forbidden.
+        """
+        parts, checks = self._parts, Checks(self._parts.valid)
+        new: dict[str, Array] = {}
+        batches = {"mdp": self.batch_shape}
+        if discount is not None:
+            discount = as_array("discount", discount)
+            batches["discount"] = discount.shape
+            new["discount"], new["complement"] = _discounts(checks, discount, self.dtype)
+        if rewards is not None:
+            rewards = shaped("rewards", rewards, (self.num_states, self.num_actions))
+            batches["rewards"] = rewards.shape[:-2]
+        rank = len(common_batch(**batches))
+        if rewards is not None:
+            allowed = as_array("rewards", parts.rewards) > -np.inf
+            ended = None if parts.terminal is None else as_array("terminal", parts.terminal)
+            new["rewards"] = _rewards(checks, rewards, allowed, ended, self.dtype)
+        parts = raise_rank(parts, rank - parts.discount.ndim)
+        stored = {
+            name: to_device(pad_rank(x, getattr(parts, name).ndim), getattr(parts, name).dtype)
+            for name, x in {**new, "valid": checks.valid}.items()
+        }
+        return MDP._of(dataclasses.replace(parts, **stored))
+
+    @property
+    def num_states(self) -> int:
+        return self._parts.rewards.shape[-2]
+
+    @property
+    def num_actions(self) -> int:
+        return self._parts.rewards.shape[-1]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return batch_of(self._parts, self._parts.discount.ndim)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._parts.rewards.dtype
+
+    @property
+    def horizon(self) -> int | None:
+        return self._parts.horizon
+
+    @property
+    def discount(self) -> Array:
+        return self._parts.discount
+
+    @property
+    def transitions(self) -> Any:
+        """In the format given, with rows rescaled to `1 - exit_prob`."""
+        exits = self._parts.exit_prob
+        return self._parts.kernel.scaled(None if exits is None else 1 - exits)
+
+    @property
+    def rewards(self) -> Array:
+        """−inf where the action is forbidden, and 0 in terminal states."""
+        parts = self._parts
+        if parts.terminal is None:
+            return parts.rewards
+        return jnp.where(parts.terminal[..., None], 0, parts.rewards)
+
+    @property
+    def action_mask(self) -> Array:
+        return self.rewards > -jnp.inf
+
+    @property
+    def terminal(self) -> Array:
+        return self._or(self._parts.terminal, False, 1)
+
+    @property
+    def exit_prob(self) -> Array:
+        return self._or(self._parts.exit_prob, 0.0, 2)
+
+    @property
+    def action_weights(self) -> Array:
+        return jnp.exp(self._or(self._parts.log_weights, 0.0, 2))
+
+    @property
+    def final_value(self) -> Array | None:
+        return None if self.horizon is None else self._or(self._parts.final_value, 0.0, 1)
+
+    @property
+    def initial(self) -> Array:
+        if self._parts.initial is not None:
+            return self._parts.initial
+        live = (~self.terminal | self.terminal.all(-1, keepdims=True)).astype(self.dtype)
+        return live / live.sum(-1, keepdims=True)
+
+    def _or(self, stored: Array | None, default: float | bool, core: int) -> Array:
+        if stored is not None:
+            return stored
+        shape = (1,) * self.discount.ndim + (self.num_states, self.num_actions)[:core]
+        return jnp.full(shape, default, bool if default is False else self.dtype)
+
+
+def parts_of(mdp: Any) -> Parts:
+    """The stored form of an argument that must be an `MDP`."""
+    if not isinstance(mdp, MDP):
+        raise TypeError(f"expected a softdp.MDP, got {type(mdp).__name__}")
+    return mdp._parts
+
+
+def _spread_weights(weights: Array, pairs: tuple[int, ...]) -> Array:
+    weights = pad_rank(weights, max(weights.ndim, 2))
+    if any(n not in (1, full) for n, full in zip(weights.shape[-2:], pairs, strict=True)):
+        raise ValueError(
+            f"action_weights must broadcast to [..., {pairs[0]}, {pairs[1]}], got {weights.shape}"
+        )
+    return namespace(weights).broadcast_to(weights, weights.shape[:-2] + pairs)
+
+
+def _where(condition: Array, x: Any, y: Any) -> Array:
+    return namespace(condition, x, y).where(condition, x, y)
+
+
+def _discounts(checks: Checks, discount: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    wide = discount.dtype if discount.dtype == np.float64 else dtype
+    discount = checks.within("discount", widen(discount, wide), 0, 1, "in [0, 1]", 0)
+    return discount, 1 - discount
+
+
+def _rewards(
+    checks: Checks, rewards: Array, allowed: Array, terminal: Array | None, dtype: np.dtype
+) -> Array:
+    """Stored rewards, given which actions the other arguments allow."""
+    rewards = widen(rewards, dtype)
+    allowed = allowed & (rewards != -np.inf)
+    if terminal is not None:
+        allowed = allowed & ~terminal[..., None]
+    bad = allowed & ~(abs(rewards) <= np.finfo(dtype).max)
+    problem = f"is {{}}; a reward must be finite in {dtype}, or -inf to forbid the action"
+    checks.refuse("rewards", bad, rewards, problem, 2)
+    stuck = ~allowed.any(-1)
+    problem = "has no allowed action (see action_mask, action_weights, rewards) and is not terminal"
+    checks.refuse("state", stuck if terminal is None else stuck & ~terminal, stuck, problem, 1)
+    stand_in = stuck[..., None] & (np.arange(rewards.shape[-1]) == 0)
+    return _where(allowed, repair(rewards, bad, 0.0), _where(stand_in, 0.0, -np.inf))
+
+
+def _exits(checks: Checks, rows: Rows, given: Array | None, live: Array) -> Array | None:
+    """Check the rows that are in use, and give the chance of ending in each."""
+    for name, bad, values, problem in rows.faults:
+        broken = rows_with(bad) & live
+        if (known := concrete(broken)) is None:
+            checks.refuse(name, broken, values, problem, 2)
+        elif known.any():
+            checks.refuse(name, bad & live[..., None], values, problem, 3)
+    slack = row_tolerance(rows.terms)[..., None, None]
+    target, exits = "1", None
+    if given is not None:
+        bad = live & ~((given >= -slack) & (given <= 1 + slack))
+        checks.refuse("exit_prob", bad, given, "is {}; it must be in [0, 1]", 2)
+        target, exits = "1 - exit_prob", _where(given >= 0, _where(given > 1, 1.0, given), 0.0)
+    bad = live & ~(abs(rows.mass - 1 + (0 if exits is None else exits)) <= slack)
+    checks.refuse("transitions", bad, rows.mass, f"sums to {{}}, not {target}", 2)
+    return None if exits is None else _where(rows.mass > 0, exits, 1.0)
+
+
+def _validated(
+    transitions: Format, arrays: dict[str, Array], dtype: np.dtype, horizon: int | None
+) -> Parts:
+    checks = Checks()
+    discount, complement = _discounts(checks, arrays["discount"], dtype)
+    terminal = log_weights = initial = final_value = None
+    allowed: Array = np.True_
+    if "action_mask" in arrays:
+        allowed = checks.flags("action_mask", arrays["action_mask"], 2)
+    if "terminal" in arrays:
+        terminal = checks.flags("terminal", arrays["terminal"], 1)
+        allowed = allowed & ~terminal[..., None]
+    if "action_weights" in arrays:
+        weights = widen(arrays["action_weights"], dtype)
+        bad = allowed & ~((weights >= 0) & (weights < np.inf))
+        checks.refuse("action_weights", bad, weights, "is {}; it must be finite and >= 0", 2)
+        weights = repair(weights, bad, 1.0)
+        allowed = allowed & (weights > 0)
+        log_weights = namespace(weights, allowed).log(_where(allowed, weights, 1.0))
+    rewards = _rewards(checks, arrays["rewards"], allowed, terminal, dtype)
+
+    kernel, rows = transitions.normalised(*rewards.shape[-2:], dtype)
+    exits = widen(arrays["exit_prob"], dtype) if "exit_prob" in arrays else None
+    exits = _exits(checks, rows, exits, allowed & (arrays["rewards"] != -np.inf))
+    if terminal is not None:
+        exits = _where(terminal[..., None], 1.0, np.zeros(rewards.shape[-1]) if exits is None else exits)
+    if "initial" in arrays:
+        initial = checks.distribution("initial", widen(arrays["initial"], dtype), 1)
+    if "final_value" in arrays:
+        final_value = arrays["final_value"]
+        final_value = final_value if terminal is None else _where(terminal, 0, final_value)
+        final_value = checks.finite("final_value", final_value, dtype, 1)
+
+    parts = Parts(
+        kernel, rewards, discount, complement, rows.roundings * 1.0, checks.valid,
+        exits, terminal, log_weights, initial, final_value, horizon,
+    )  # fmt: skip
+    return jax.tree.map(lambda x: _cast(x, dtype), parts)
+
+
+def _cast(x: Array, dtype: np.dtype) -> Array:
+    return x.astype(dtype, copy=False) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+_CORE_AXES = {
+    "rewards": 2, "exit_prob": 2, "log_weights": 2, "terminal": 1, "initial": 1, "final_value": 1,
+    "discount": 0, "complement": 0, "roundings": 0, "valid": 0,
+}  # fmt: skip
+
+
+def _stored(parts: Parts, rank: int, kernel_rank: int) -> Parts:
+    """Give every leaf `rank` batch axes, and put it on the device."""
+    padded = {
+        name: pad_rank(x, rank + core)
+        for name, core in _CORE_AXES.items()
+        if (x := getattr(parts, name)) is not None
+    }
+    kernel = raise_rank(parts.kernel, rank - kernel_rank)
+    return jax.tree.map(to_device, dataclasses.replace(parts, kernel=kernel, **padded))

@@ -1,0 +1,100 @@
+"""The solvers' entry points, over broadcast batches: every leaf leads with the same batch axes."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from softdp._arrays import Array, select, total, when
+from softdp._batch import Group, absorbs_vmap, batch_of, map_groups
+from softdp._formats.base import Kernel, Policy
+from softdp._solvers import continuation, discounted, episodic, horizon, linear
+from softdp._solvers.block import Block, evenly_leaking
+from softdp._solvers.krylov import norm
+from softdp._solvers.task import Result, Task
+
+
+class Plan(NamedTuple):
+    """What is fixed when a solve is compiled."""
+
+    method: str
+    undiscounted: bool  # some lane may have γ = 1
+
+
+def lane_bytes(pairs: Array) -> int:
+    return math.prod(pairs.shape[-2:]) * pairs.dtype.itemsize
+
+
+def _solve_block(plan: Plan, kernel: Kernel, task: Task, aim: Array | float = 1.0) -> Result:
+    block = Block(kernel, task)
+    valid, undiscounted = block.per_lane(task.valid, bool), task.complement == 0
+    result = discounted.solve(block, plan.method, valid & ~undiscounted, aim)
+    if not plan.undiscounted:
+        return result
+    wanted, callbacks = valid & undiscounted, plan.method != "value_iteration"
+    return when(
+        wanted.any(), lambda old: select(wanted, episodic.solve(block, wanted, callbacks), old), result
+    )
+
+
+def solve(plan: Plan, kernel: Kernel, task: Task) -> Result:
+    """The fixed point of every lane."""
+    solve_block = functools.partial(_solve_block, plan)
+
+    @absorbs_vmap
+    def batched(kernel: Kernel, task: Task) -> Result:
+        # If the model is a constant of the caller's program, XLA would spend long folding it.
+        kernel, task = lax.optimization_barrier((kernel, task))
+        rank, size = task.alpha.ndim, lane_bytes(task.rewards)
+        others = batch_of((kernel, task._replace(alpha=None, valid=None)), rank)
+        swept = tuple(axis for axis in range(rank) if others[axis] == 1)
+        if math.prod(task.alpha.shape[axis] for axis in swept) >= continuation.FEWEST:
+            sweep = functools.partial(continuation.solve, solve_block=solve_block)
+            return map_groups(sweep, kernel, task, rank, size, swept)
+        return map_groups(lambda group: group.run(solve_block), kernel, task, rank, size)
+
+    return batched(kernel, task)
+
+
+def solve_horizon(kernel: Kernel, task: Task, steps: int, policy: Array | None) -> Result:
+    """Backward induction, optimal or under a `[..., T or 1, S, A]` policy."""
+
+    def solve_block(kernel: Kernel, fields: tuple[Task, Array | None]) -> Result:
+        return horizon.solve(Block(kernel, fields[0], fields[1]), steps, fields[1])
+
+    def run(group: Group) -> Result:
+        return group.run(solve_block)
+
+    return map_groups(run, kernel, (task, policy), task.alpha.ndim, lane_bytes(task.rewards))
+
+
+def solve_linear(
+    kernel: Kernel, policy: Array, leak: Array, rhs: Array, transposed: bool, callbacks: bool
+) -> Array:
+    """x with (I − γP_π)x = rhs, or the transpose. A lane that fails its check is NaN."""
+
+    def solve_block(kernel: Kernel, fields: tuple[Array, Array, Array]) -> Array:
+        policy, leak, rhs = fields
+        lanes = max(x.shape[-1] for x in fields)
+        rhs = jnp.broadcast_to(rhs, (len(rhs), lanes))
+        leaks = total(policy * leak, 1) + jnp.zeros_like(rhs)
+        least = leaks.min(0)
+        weights = Policy.of(policy * (1 - leak) + jnp.zeros(lanes, rhs.dtype))
+        even = evenly_leaking(least, leaks.max(0))
+        system = linear.System(
+            kernel, weights, rhs, even, transposed=transposed, callbacks=callbacks
+        )
+        size = norm(rhs)
+        wanted = (size > 0) & jnp.isfinite(size + least)
+        x, solved, _ = linear.solve_checked(system, rhs, least, wanted, linear.no_effort(least))
+        return jnp.where(solved, x, jnp.where((rhs == 0).all(0), 0, jnp.nan))
+
+    @absorbs_vmap
+    def batched(kernel: Kernel, fields: tuple[Array, Array, Array]) -> Array:
+        kernel, fields = lax.optimization_barrier((kernel, fields))
+        rank, size = fields[2].ndim - 1, lane_bytes(fields[0])
+        return map_groups(lambda group: group.run(solve_block), kernel, fields, rank, size)
+
+    return batched(kernel, (policy, leak, rhs))
