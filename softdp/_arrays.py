@@ -134,21 +134,3 @@ def first_true(flags: Array, axis: int) -> Array:
 def take(table: Array, index: Array) -> Array:
     """`table[index]` for indices known to be in range."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def when(condition: Array, update: Callable[[T], T], state: T) -> T:
-    """`update(state)` if the condition holds.
-
-    Unlike `lax.cond` under `vmap`, this is still skipped when no lane wants it, and does not
-    copy what the lanes share.
-    """
-    return jax.lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: (carry[0] & False, update(carry[1])),
-        (condition, state),
-    )[1]
-
-
-def select(condition: Array, new: T, old: T) -> T:
-    """`where` on every leaf of a pytree whose last axis is the lane."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

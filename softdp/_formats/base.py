@@ -11,6 +11,7 @@ from jax import lax
 
 from softdp._arrays import Array, first_true, namespace, total, widen
 from softdp._checks import rows_with
+from softdp._loops import anywhere
 
 
 class Fault(NamedTuple):
@@ -42,7 +43,7 @@ class Policy(NamedTuple):
     @staticmethod
     def of(weights: Array) -> "Policy":
         """The policy with these `[S, A, L]` weights."""
-        single = jnp.all(total((weights != 0).astype(np.int32), 1) <= 1)
+        single = ~anywhere(total((weights != 0).astype(np.int32), 1) > 1)
         return Policy(
             weights.shape[-1],
             single,
@@ -51,10 +52,17 @@ class Policy(NamedTuple):
         )
 
 
-class Chain(NamedTuple):
-    """The state-to-state operator Σₐ weight(s, a) P(s'|s, a)."""
+Linear = Callable[[Array], Array]  # [S, L] -> [S, L]
 
-    apply: Callable[[Array], Array]  # [S, L] -> [S, L]
+
+class Chain(NamedTuple):
+    """The state-to-state operator Σₐ weight(s, a) P(s'|s, a).
+
+    `using(f)` gives `f(apply)`. A choice between two ways to apply the operator is thus made
+    once, outside any loop in `f`.
+    """
+
+    using: Callable[[Callable[[Linear], Any]], Any]
     cost: Array  # of one application, in the units of `Kernel.cost`
 
 
@@ -78,6 +86,10 @@ class Kernel(abc.ABC):
     def entries(self) -> Callable[[], tuple[Array, Array, Array]] | None:
         """If the format is sparse: a function giving flat (s·A + a, successor, probability)."""
         return None
+
+    def bandwidth(self) -> Array:
+        """If the format is sparse: roughly how far a transition moves the state's number."""
+        return np.inf
 
     def matrix_limit(self) -> float:
         """The most states for which a policy's `[S, S]` matrix may be built and factorised."""
@@ -103,12 +115,12 @@ class Kernel(abc.ABC):
     def restrict(self, policy: Policy) -> Chain:
         """The chain of a policy. A deterministic one gathers its rows once."""
 
-        def mix(weights: Array, value: Array) -> Array:
+        def mix(value: Array) -> Array:
             return total(weights * self.expected(value), 1)
 
         if policy.lanes > 1 or (pick := self.pick) is None:
             weights = policy.weights()
-            return Chain(lambda value: mix(weights, value), self.cost(policy.lanes))
+            return Chain(lambda use: use(mix), self.cost(policy.lanes))
 
         def chosen() -> tuple[Kernel, Array]:
             action, weight = policy.choice()
@@ -117,10 +129,10 @@ class Kernel(abc.ABC):
         rows, weight = _only_if(policy.single, chosen)
         weights = _only_if(~policy.single, policy.weights)
         return Chain(
-            lambda value: lax.cond(
+            lambda use: lax.cond(
                 policy.single,
-                lambda: weight * rows.expected(value)[:, 0],
-                lambda: mix(weights, value),
+                lambda: use(lambda value: weight * rows.expected(value)[:, 0]),
+                lambda: use(mix),
             ),
             jnp.where(policy.single, rows.cost(1), self.cost(1)),
         )

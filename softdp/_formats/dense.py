@@ -73,4 +73,4 @@ class Dense(Format):
             return weight * take(self.probs.reshape(-1, states), pairs)
 
         matrix = lax.cond(policy.single, chosen, lambda: self.matrix(policy.weights()[..., 0]))
-        return Chain(lambda value: product(matrix, value), self.cost(1) / actions)
+        return Chain(lambda use: use(lambda value: product(matrix, value)), self.cost(1) / actions)

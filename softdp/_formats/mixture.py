@@ -19,7 +19,13 @@ class Mixture(Kernel):
     def restrict(self, policy: Policy) -> Chain:
         chain = self.base.restrict(Policy.of(self.weights[..., None])._replace(lanes=policy.lanes))
         factor = policy.weights()[:, 0]
-        return Chain(lambda value: factor * chain.apply(value), chain.cost)
+        return Chain(
+            lambda use: chain.using(lambda apply: use(lambda value: factor * apply(value))),
+            chain.cost,
+        )
+
+    def bandwidth(self) -> Array:
+        return self.base.bandwidth()
 
     def cost(self, lanes: int) -> float:
         return self.base.cost(lanes)

@@ -71,6 +71,9 @@ class Ragged(Format):
     def cost(self, lanes: int) -> float:
         return self.head.cost(lanes) * (1 + 2 * self.probs.size / self.head.probs.size)
 
+    def bandwidth(self) -> Array:
+        return self.head.bandwidth()
+
     def sample(self, key: Array, state: Array, action: Array) -> Array:
         own = self.pairs == state * self.head.probs.shape[1] + action
         successors = jnp.append(self.head.next_states[state, action], self.next_states)

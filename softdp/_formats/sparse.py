@@ -81,6 +81,13 @@ class Sparse(Format):
     def cost(self, lanes: int) -> float:
         return self.probs.size * max(0.4 / lanes, 0.1)
 
+    def bandwidth(self) -> Array:
+        stride = len(self.probs) // 16 + 1
+        here, after = self.next_states[:-1:stride], self.next_states[1::stride]
+        moves = jnp.abs(here - stride * jnp.arange(len(here), dtype=np.int32)[:, None, None])
+        # A successor that neighbouring states share, such as a reset, causes little fill-in.
+        return jnp.where(here == after, 0, moves).astype(self.probs.dtype).mean()
+
     def sample(self, key: Array, state: Array, action: Array) -> Array:
         return jax.random.choice(key, self.next_states[state, action], p=self.probs[state, action])
 

@@ -1,5 +1,6 @@
 """The Bellman backup of a block of lanes, in the form that loses least to rounding."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from softdp import _soft
 from softdp._arrays import Array, first_true, largest, total
 from softdp._formats.base import Kernel, Policy
+from softdp._loops import anywhere
 from softdp._solvers.task import Task, leak_of
 
 
@@ -58,7 +60,7 @@ class Block:
         self.lanes = max(x.shape[-1] for x in jax.tree.leaves((task, also)))
         self.dtype = task.rewards.dtype
         self.roundoff = float(jnp.finfo(self.dtype).eps) / 2
-        self.soft = jnp.any(task.alpha > 0)
+        self.soft = anywhere(task.alpha > 0)
 
         least = most = None
         if task.exit_prob is not None:
@@ -91,14 +93,16 @@ class Block:
         """Q − V, where `ahead` is `kernel.expected(at.rest)`. γ itself is never rounded."""
         return (ahead - at.rest[:, None]) + (self.task.rewards - self.leak * (ahead + at.offset))
 
+    def soft_max(self, advantage: Array) -> Array:
+        return _soft.soft_max(advantage, self.task.alpha, self.task.log_weights, 1)
+
+    def with_maximum(self, use: Callable[[Callable[[Array], Array]], Array]) -> Array:
+        """`use(soft_max)`, or the same with a plain maximum if every α is 0."""
+        return lax.cond(self.soft, lambda: use(self.soft_max), lambda: use(lambda x: largest(x, 1)))
+
     def residual(self, at: Iterate, ahead: Array) -> Array:
         """TV − V: the soft maximum of the advantages."""
-        task = self.task
-        return lax.cond(
-            self.soft,
-            lambda: _soft.soft_max(self.advantage(at, ahead), task.alpha, task.log_weights, 1),
-            lambda: largest(self.advantage(at, ahead), 1),
-        )
+        return self.with_maximum(lambda maximum: maximum(self.advantage(at, ahead)))
 
     def rounding(self, radius: Array, residual: Array) -> Array:
         """A bound on the error of a computed residual of size `residual`.

@@ -34,8 +34,7 @@ def schedule(size: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     nodes = np.zeros(0, int)
     count = min(max(width, NEIGHBOURS + 1), size // 4)
     while len(nodes) < size:
-        # Close nodes are unevenly spaced if α is random, so the last level takes all that is left.
-        last = len(nodes) >= max(size // 8, 400) or count >= size
+        last = count >= size
         level = np.arange(size) if last else np.linspace(0, size - 1, count).round().astype(int)
         level = np.setdiff1d(level, nodes)
         blocks = np.pad(level, (0, -len(level) % width), mode="edge").reshape(-1, width)

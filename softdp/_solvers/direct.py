@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, when
+from softdp._arrays import Array
+from softdp._loops import when
 from softdp._batch import on_cpu
 from softdp._formats.base import Kernel
 
@@ -24,32 +25,44 @@ class Request(NamedTuple):
     allowance: Array  # [L]: decline if the price is higher
 
 
-class Direct(NamedTuple):
-    solve: Callable[[Request], tuple[Array, Array]]  # gives x, NaN if declined, and the price
-    price: float  # a first guess, in the units of `Kernel.cost`
+Direct = Callable[[Request], tuple[Array, Array]]  # gives x, NaN if declined, and the price
+
+
+def _dense_price(kernel: Kernel, states: int) -> float:
+    if states > kernel.matrix_limit():
+        return np.inf
+    tabulated = kernel.entries is not None or kernel.matrix_limit() == np.inf
+    build = kernel.cost(1) * (4 if tabulated else states)
+    return states**2 * (3 + 0.012 * states) * (1 if on_cpu() else 0.1) + build
+
+
+def _is_sparse(kernel: Kernel, states: int) -> bool:
+    return kernel.entries is not None and states >= SPARSE_FROM
+
+
+def first_price(kernel: Kernel, states: int) -> Array:
+    """A guess at the cost of a factorisation, in the units of `Kernel.cost`.
+
+    It is never above that of a planar graph. If it is too low, the host will say so.
+    """
+    if not (_is_sparse(kernel, states) and on_cpu()):
+        return _dense_price(kernel, states)
+    width = jnp.minimum(2 * kernel.bandwidth(), states**0.5)
+    return 2e5 + 20 * kernel.cost(1) + states * (100 + 25 * width)
 
 
 def direct_solver(kernel: Kernel, states: int, transposed: bool, callbacks: bool) -> Direct | None:
     """The direct solver that suits this format and size, if any."""
-    dense = None
-    if states <= kernel.matrix_limit():
-        build = kernel.cost(1) * (states if kernel.matrix_limit() < np.inf and not kernel.entries else 4)
-        price = states**2 * (3 + 0.012 * states) * (1 if on_cpu() else 0.1) + build
-        dense = Direct(functools.partial(_dense, kernel, transposed, price), price)
-    if kernel.entries is None or states < SPARSE_FROM or not callbacks:
+    price = _dense_price(kernel, states)
+    dense = functools.partial(_dense, kernel, transposed, price) if price < np.inf else None
+    if not (_is_sparse(kernel, states) and callbacks):
         return dense
 
     def decline(request: Request) -> tuple[Array, Array]:
         return jnp.full_like(request.rhs, jnp.nan), jnp.full_like(request.allowance, jnp.inf)
 
-    def solve(request: Request) -> tuple[Array, Array]:
-        return lax.platform_dependent(
-            request,
-            cpu=functools.partial(_sparse, kernel, transposed),
-            default=dense.solve if dense else decline,
-        )
-
-    return Direct(solve, dense.price if dense and not on_cpu() else 1.5e5 + 100.0 * states)
+    sparse = functools.partial(_sparse, kernel, transposed)
+    return lambda request: lax.platform_dependent(request, cpu=sparse, default=dense or decline)
 
 
 def _dense(kernel: Kernel, transposed: bool, price: float, request: Request) -> tuple[Array, Array]:
@@ -59,7 +72,8 @@ def _dense(kernel: Kernel, transposed: bool, price: float, request: Request) -> 
         def solve(_: Array) -> Array:
             return dense_solve(kernel, lane.weights, lane.rhs, lane.even, transposed)
 
-        return when(lane.wanted & (price <= lane.allowance), solve, jnp.full_like(lane.rhs, jnp.nan))
+        declined = jnp.full(states, jnp.nan, lane.rhs.dtype)
+        return when(lane.wanted & (price <= lane.allowance), solve, declined)
 
     together = min(lanes, (2**15 if on_cpu() else 2**25) // states**2)
     by_lane = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), request)
@@ -80,28 +94,8 @@ def dense_solve(kernel: Kernel, weights: Array, rhs: Array, even: Array, transpo
 def _sparse(kernel: Kernel, transposed: bool, request: Request) -> tuple[Array, Array]:
     from softdp._solvers import sparse_lu  # SciPy's sparse solvers take long to import
 
-    # The callback's thread may not share the caller's `jax.enable_x64`, and would then cast
-    # float64 down. Passing raw words keeps every bit.
-    leaves, tree = jax.tree.flatten((kernel, request))
-    types = [x.dtype for x in leaves]
-    out = (request.rhs, request.allowance)
-    dtype = request.rhs.dtype
+    def on_host(*arguments: object) -> tuple[np.ndarray, np.ndarray]:
+        return sparse_lu.solve(*jax.tree.map(np.asarray, arguments), transposed)
 
-    def words(x: Array) -> Array:
-        return lax.bitcast_convert_type(x, np.uint32) if x.dtype.itemsize == 8 else x
-
-    def on_host(*arrays: Array) -> list[np.ndarray]:
-        restored = [
-            np.asarray(x).view(t)[..., 0] if t.itemsize == 8 else np.asarray(x)
-            for x, t in zip(arrays, types, strict=True)
-        ]
-        results = sparse_lu.solve(*jax.tree.unflatten(tree, restored), transposed)
-        return [x.astype(dtype)[..., None].view(np.uint32) for x in results]
-
-    shapes = [jax.ShapeDtypeStruct((*x.shape, dtype.itemsize // 4), np.uint32) for x in out]
-    raw = jax.pure_callback(on_host, shapes, *map(words, leaves), vmap_method="sequential")
-    x, price = (
-        lax.bitcast_convert_type(r, dtype).reshape(like.shape)
-        for r, like in zip(raw, out, strict=True)
-    )
-    return x, price
+    shapes = (request.rhs, request.allowance)
+    return jax.pure_callback(on_host, shapes, kernel, request, vmap_method="sequential")

@@ -1,12 +1,14 @@
 """The loop: back up, certify, and step until the bound is below the tolerance."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, select, when
+from softdp._arrays import Array
+from softdp._loops import loop, select, when
 from softdp._solution import Status
 from softdp._solvers.block import Block, Iterate, accuracy
 from softdp._solvers.bound import Certificate, certify
@@ -59,6 +61,8 @@ def iterate(block: Block, method: str, at: Iterate, wanted: Array, aim: Array | 
         if method == "value_iteration":  # without rounding, every backup would set a record
             stalled = (backups - best_at - 8) * block.least_leak > 1
         goal, status = _judge(block, proof, noisy, stalled, aim)
+        # A start that is good enough as it stands is not polished to meet the aim.
+        stalled |= (backups == 1) & (status == np.int32(Status.CONVERGED))
         status = jnp.where(active, status, previous.status)
         active &= (proof.slack > goal) & ~stalled & (backups < cap) & jnp.isfinite(proof.bound)
 
@@ -78,7 +82,7 @@ def iterate(block: Block, method: str, at: Iterate, wanted: Array, aim: Array | 
             best = jnp.minimum(old.best, proof.size)
             return _Search(moved, backups + plain, best, best_at, step.exact, idle, step.memory)
 
-        search = when(active.any(), advance, search._replace(backups=backups))
+        search = when(active, advance, search._replace(backups=backups))
         return search, Outcome(at, ahead, residual, proof, backups, status), active
 
     zero, count = block.zeros(), block.per_lane(0, np.int32)
@@ -86,7 +90,7 @@ def iterate(block: Block, method: str, at: Iterate, wanted: Array, aim: Array | 
     ahead = jnp.empty((block.states, block.actions, block.lanes), block.dtype)
     proof = Certificate(*[zero] * len(Certificate._fields))
     nothing = Outcome(at, ahead, at.rest, proof, count, count + np.int32(Status.INVALID))
-    return lax.while_loop(lambda state: state[2].any(), body, (search, nothing, wanted))[1]
+    return loop(lambda state: state[2], body, (search, nothing, wanted))[1]
 
 
 def _judge(
@@ -108,11 +112,14 @@ def _judge(
 
 
 def _plain_backups(block: Block, at: Iterate, counts: Array) -> Array:
-    def backup(i: Array, rest: Array) -> Array:
-        residual = block.residual(at._replace(rest=rest), block.kernel.expected(rest))
-        return rest + jnp.where(i < counts, residual, 0)
+    def repeat(maximum: Callable[[Array], Array]) -> Array:
+        def backup(i: Array, rest: Array) -> Array:
+            advantage = block.advantage(at._replace(rest=rest), block.kernel.expected(rest))
+            return rest + jnp.where(i < counts, maximum(advantage), 0)
 
-    return lax.fori_loop(np.int32(0), counts.max(), backup, at.rest)
+        return lax.fori_loop(np.int32(0), counts.max(), backup, at.rest)
+
+    return block.with_maximum(repeat)
 
 
 def start(block: Block) -> Iterate:

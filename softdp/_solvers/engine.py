@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from softdp._arrays import Array, select, total, when
+from softdp._arrays import Array, total
+from softdp._loops import select, when
 from softdp._batch import Group, absorbs_vmap, batch_of, map_groups
 from softdp._formats.base import Kernel, Policy
 from softdp._solvers import continuation, discounted, episodic, horizon, linear
@@ -35,7 +36,7 @@ def _solve_block(plan: Plan, kernel: Kernel, task: Task, aim: Array | float = 1.
         return result
     wanted, callbacks = valid & undiscounted, plan.method != "value_iteration"
     return when(
-        wanted.any(), lambda old: select(wanted, episodic.solve(block, wanted, callbacks), old), result
+        wanted, lambda old: select(wanted, episodic.solve(block, wanted, callbacks), old), result
     )
 
 
@@ -88,7 +89,8 @@ def solve_linear(
         )
         size = norm(rhs)
         wanted = (size > 0) & jnp.isfinite(size + least)
-        x, solved, _ = linear.solve_checked(system, rhs, least, wanted, linear.no_effort(least))
+        effort = linear.no_effort(kernel, len(rhs), least)
+        x, solved, _ = linear.solve_checked(system, rhs, least, wanted, effort)
         return jnp.where(solved, x, jnp.where((rhs == 0).all(0), 0, jnp.nan))
 
     @absorbs_vmap

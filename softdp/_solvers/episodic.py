@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 
 from softdp import _soft
-from softdp._arrays import Array, first_true, largest, select, total
+from softdp._arrays import Array, first_true, largest, total
+from softdp._loops import loop, select
 from softdp._formats.base import Policy
 from softdp._solution import Status
 from softdp._solvers import linear
@@ -51,7 +52,7 @@ def _resting_places(block: Block) -> tuple[Array, Array]:
         inside = state[0]
         leaves = (1 - block.leak) * block.kernel.expected((~inside).astype(block.dtype)) > 0
         rewards = jnp.where(leaves, -jnp.inf, task.rewards)
-        worth = _soft.soft_max(rewards, task.alpha, task.log_weights, 1)
+        worth = block.soft_max(rewards)
         kept = inside & (worth >= -8 * block.roundoff * task.alpha)
         return kept, _best(block, rewards), (kept != inside).any()
 
@@ -95,7 +96,7 @@ def _improve(
         value, running = old.value, old.status == RUNNING
         advantage = _advantage(block, value) + bonus
         own = residual_of(old.policy, advantage, value)
-        best = _soft.soft_max(advantage, task.alpha, task.log_weights, 1)
+        best = block.soft_max(advantage)
         rests = restful & (-value > best)
         gain = jnp.where(rests, -value, best) - own
         scale, error = norm(value) + task.alpha, norm(own)
@@ -133,7 +134,7 @@ def _improve(
         new = _Search(value, policy, norm(change), doubts, effort, old.backups + 1, status)
         return select(running, new, old)
 
-    return lax.while_loop(lambda search: (search.status == RUNNING).any(), body, search)
+    return loop(lambda search: search.status == RUNNING, body, search)
 
 
 def solve(block: Block, wanted: Array, callbacks: bool) -> Result:
@@ -144,7 +145,7 @@ def solve(block: Block, wanted: Array, callbacks: bool) -> Result:
     status = jnp.where(wanted & reached.all(0), RUNNING, np.int32(Status.DIVERGED))
     first = _Search(
         block.zeros(block.states), policy.astype(block.dtype), zero, count,
-        linear.no_effort(zero), count, status,
+        linear.no_effort(block.kernel, block.states, zero), count, status,
     )  # fmt: skip
 
     def run(state: tuple[_Search, Array], sign: Array) -> tuple[tuple[_Search, Array], tuple]:
@@ -155,7 +156,7 @@ def solve(block: Block, wanted: Array, callbacks: bool) -> Result:
             status=jnp.where(again, RUNNING, answer.status), backups=count, doubts=count
         )
         search = _improve(block, search, sign * bonus, restful & (sign == 0), callbacks)
-        residual = _soft.soft_max(_advantage(block, search.value), task.alpha, task.log_weights, 1)
+        residual = block.soft_max(_advantage(block, search.value))
         scale = norm(search.value)
         rounding = block.rounding(scale, norm(residual))
         bonus = jnp.where(sign == 0, 4 * rounding + 128 * block.roundoff * (scale + task.alpha), bonus)
@@ -174,7 +175,7 @@ def solve(block: Block, wanted: Array, callbacks: bool) -> Result:
         status = jnp.where(short, np.int32(Status.PRECISION_LIMIT), status)
 
     advantage = _advantage(block, value)
-    gap = advantage - _soft.soft_max(advantage, task.alpha, task.log_weights, 1)[:, None]
+    gap = advantage - block.soft_max(advantage)[:, None]
     taken = jnp.where((total(answer.policy, 1) == 0)[:, None], rest_action, answer.policy > 0)
     value, gap = block.finish(value, gap, 32 * block.roundoff * norm(value))
     # The action known to end wins its ties, by a margin that `policy` does not notice.

@@ -29,7 +29,7 @@ def solve(block: Block, horizon: int, policy: Array | None) -> Result:
             if task.log_weights is None:
                 residual = block.residual(at, ahead)
             else:  # even at α = 0, the weights are part of the derivative in α
-                residual = _soft.soft_max(advantage, task.alpha, task.log_weights, 1)
+                residual = block.soft_max(advantage)
             size = norm(residual)
         new = Iterate.centred(at.offset, at.rest + residual)
         stored = 3 * new.radius + size + 6 * block.most_leak * at.magnitude()

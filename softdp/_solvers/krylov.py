@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from softdp._arrays import Array
+from softdp._loops import loop
 
 Preconditioner = Callable[[Array], tuple[Array, Array]]
 
@@ -42,7 +42,7 @@ def sweep(
         return Progress(x + step, new, rounds), residual, active
 
     start = Progress(jnp.zeros_like(b), jnp.ones_like(goal), jnp.zeros_like(goal))
-    return lax.while_loop(lambda state: state[2].any(), body, (start, b, wanted))[:2]
+    return loop(lambda state: state[2], body, (start, b, wanted))[:2]
 
 
 def bicgstab(
@@ -86,4 +86,4 @@ def bicgstab(
         return best, x, r, direction - omega * v, pivot * omega, active
 
     state = (start, start.x, residual, jnp.zeros_like(residual), jnp.zeros_like(goal), wanted)
-    return lax.while_loop(lambda state: state[-1].any(), body, state)[0]
+    return loop(lambda state: state[-1], body, state)[0]

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, select, when
-from softdp._formats.base import Kernel, Policy
+from softdp._arrays import Array
+from softdp._loops import loop, select, when
+from softdp._formats.base import Kernel, Linear, Policy
 from softdp._solvers import krylov
 from softdp._solvers.block import accuracy
-from softdp._solvers.direct import Request, dense_solve, direct_solver
+from softdp._solvers.direct import Request, dense_solve, direct_solver, first_price
 
 TINY = 32  # up to this many states, a factorisation is cheaper than deciding against it
 FEW_SWEEPS = 16
@@ -28,6 +29,7 @@ class Effort(NamedTuple):
     budget: Array  # for the next attempt
     spent: Array
     price: Array  # of a factorisation
+    factorised: Array  # so the price is a real one
     plain: Array  # BiCGSTAB has just failed, so give the whole budget to sweeps
 
 
@@ -53,11 +55,7 @@ class System:
         self.kernel, self.policy, self.even, self.transposed = kernel, policy, even, transposed
         self.states, lanes = like.shape
         self.direct = direct_solver(kernel, self.states, transposed, callbacks)
-        chain = kernel.restrict(policy)
-        self.apply = jax.jit(chain.apply)
-        if transposed:
-            pull_back = jax.vjp(chain.apply, jnp.zeros_like(like))[1]
-            self.apply = jax.jit(lambda v: pull_back(v)[0])
+        self.chain = chain = kernel.restrict(policy)
         work = jnp.asarray(chain.cost * (3 if transposed else 1), like.dtype)
         self.sweep_cost = work + 0.5 * self.states + 300 / lanes
         # Enough sweeps between two looks at the residual to make the look cheap.
@@ -68,26 +66,39 @@ class System:
     def project(self, v: Array) -> Array:
         return v - jnp.where(self.even, v.mean(0), 0)
 
+    def _oriented(self, apply: Linear) -> Linear:
+        if not self.transposed:
+            return apply
+        return lambda v: jax.vjp(apply, jnp.zeros_like(v))[1](v)[0]
+
+    def apply(self, v: Array) -> Array:
+        """Gv."""
+        return self.chain.using(lambda apply: self._oriented(apply)(v))
+
     def preconditioner(self, damping: float) -> krylov.Preconditioner:
         """Damped sweeps leave no periodic mode in place, which BiCGSTAB could not remove."""
 
-        def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            step, left = state
-            moved = self.apply(left)
-            return step + damping * left, moved if damping == 1 else left + damping * (moved - left)
-
+        @jax.jit
         def precondition(v: Array) -> tuple[Array, Array]:
-            sweeps = self.sweeps.astype(np.int32)
-            step, left = lax.fori_loop(np.int32(0), sweeps, sweep, (jnp.zeros_like(v), v))
-            return step, v - self.project(left)
+            def run(apply: Linear) -> tuple[Array, Array]:
+                def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                    z = state[1]
+                    new = v + self._oriented(apply)(z)
+                    return z, new if damping == 1 else z + damping * (new - z)
+
+                first = damping * v
+                return lax.fori_loop(np.int32(0), self.sweeps.astype(np.int32), sweep, (first, first))
+
+            z, following = self.chain.using(run)
+            return z, v - self.project(following - z) / damping
 
         return precondition
 
 
-def no_effort(like: Array) -> Effort:
+def no_effort(kernel: Kernel, states: int, like: Array) -> Effort:
     """The state before the first system. `like` has one number per lane."""
     zero = jnp.zeros_like(like)
-    return Effort(zero, zero, zero, zero > 0)
+    return Effort(zero, zero, zero + first_price(kernel, states), zero > 0, zero > 0)
 
 
 def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effort) -> Correction:
@@ -103,11 +114,12 @@ def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
     rhs = jnp.where(scale > 0, rhs / scale, 0)
     wanted &= scale > 0
     budget = jnp.maximum(effort.budget, FEW_SWEEPS * system.sweep_cost)
-    price = jnp.maximum(effort.price, system.direct.price if system.direct else jnp.inf)
+    price, factorised = effort.price, effort.factorised
     # Rent or buy: factorise once iterating has cost that much, but still try a little first.
     allowance = jnp.maximum(budget, effort.spent / 2)
     affordable = price <= allowance
-    limit = jnp.minimum(budget, jnp.where(affordable, price / 8, jnp.inf)) / system.round_cost
+    trial = jnp.where(affordable & factorised, price / 16, budget)
+    limit = jnp.minimum(jnp.minimum(budget, trial), price if system.direct else jnp.inf) / system.round_cost
 
     patience = jnp.where(effort.plain, limit, jnp.minimum(limit, FEW_SWEEPS / system.sweeps))
     swept, left = krylov.sweep(
@@ -124,13 +136,15 @@ def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
 
         def factorise(state: tuple) -> tuple:
             request = Request(system.policy.weights(), rhs, system.even, asking, allowance)
-            answer, quoted = direct.solve(request)
+            answer, quoted = direct(request)
             solved = asking & jnp.isfinite(krylov.norm(answer))
             done = select(solved, (answer, 0 * ratio, spent + quoted), state[:3])
-            return (*done, jnp.where(asking, quoted, price))
+            return (*done, jnp.where(asking, quoted, price), factorised | solved)
 
-        x, ratio, spent, price = when(asking.any(), factorise, (x, ratio, spent, price))
-    effort = select(wanted, Effort(budget, spent, price, onward & ~helped), effort)
+        x, ratio, spent, price, factorised = when(
+            asking, factorise, (x, ratio, spent, price, factorised)
+        )
+    effort = select(wanted, Effort(budget, spent, price, factorised, onward & ~helped), effort)
     return Correction(x * scale, jnp.where(wanted, ratio, 0), effort)
 
 
@@ -168,7 +182,7 @@ def solve_checked(
         aim = jnp.maximum(target, accuracy(rhs.dtype) * leak * given)
         goal = jnp.clip(aim / size / 2, 8 * eps, 0.1)
         step, ratio, effort = when(
-            active.any(),
+            active,
             lambda _: correct(system, residual, goal, active, effort),
             Correction(x, goal, effort),
         )
@@ -180,5 +194,5 @@ def solve_checked(
 
     never = wanted & False
     state = (start, given, never, effort, (never, given), wanted)
-    x, _, _, effort, (passed, level), _ = lax.while_loop(lambda s: s[-1].any(), body, state)
+    x, _, _, effort, (passed, level), _ = loop(lambda state: state[-1], body, state)
     return x + level, passed & wanted, effort

@@ -87,21 +87,25 @@ def _adaptive(block: Block, make: Callable[[], System], now: Situation, last: _M
     )
 
     cost = effort.spent - last.effort.spent + 3 * backup_cost
-    plain = (jnp.minimum(misses / 4, 1.5) * cost / (backup_cost + 500 / block.lanes)).astype(np.int32)
+    plain = (jnp.clip((misses - 2) / 4, 0, 1.5) * cost / (backup_cost + 500 / block.lanes)).astype(np.int32)
     effort = effort._replace(spent=effort.spent + 3 * backup_cost)
     exact = ratio <= goal
     return Step(change, exact, plain, _Memory(effort, proof.size, ratio * proof.size, exact, misses))
 
 
+def _no_effort(block: Block) -> Effort:
+    return linear.no_effort(block.kernel, block.states, block.zeros())
+
+
 def _no_memory(block: Block) -> _Memory:
     zero = block.zeros()
-    return _Memory(linear.no_effort(zero), zero, zero + jnp.inf, zero == 0, zero)
+    return _Memory(_no_effort(block), zero, zero + jnp.inf, zero == 0, zero)
 
 
 METHODS = {
     "auto": Method(_no_memory, _adaptive),
     "value_iteration": Method(lambda block: None, _value_iteration),
-    "policy_iteration": Method(lambda block: linear.no_effort(block.zeros()), _policy_iteration),
+    "policy_iteration": Method(_no_effort, _policy_iteration),
 }
 
 

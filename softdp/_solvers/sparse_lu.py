@@ -17,7 +17,7 @@ def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarra
     states, actions, lanes = request.weights.shape
     pairs, successors, probs = kernel.entries()
     diagonal = np.arange(states, dtype=np.int32)
-    x, prices = np.full((states, lanes), np.nan), np.zeros(lanes)
+    x, prices = np.full_like(request.rhs, np.nan), np.zeros_like(request.allowance)
     declined = 0.0
     for lane in np.flatnonzero(request.wanted):
         if declined > request.allowance[lane]:  # lanes of one model fill in much alike
