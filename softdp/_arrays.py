@@ -107,9 +107,18 @@ def _repair_jvp(fill: float, primals: tuple, tangents: tuple) -> tuple[Array, Ar
     return _repair(primals[0], primals[1], fill), tangents[0]
 
 
+def stored(x: T) -> T:
+    """The same arrays, but computed once and written to memory, not fused into what reads them.
+
+    Put this before a long reduction: on a CPU, a fused one allocates scratch memory on every
+    call, and can be 30 times slower.
+    """
+    return jax.lax.optimization_barrier(x)
+
+
 def _fold(pairwise: Callable, whole: Callable, x: Array, axis: int) -> Array:
     if x.shape[axis] > UNROLL:
-        return whole(x, axis=axis)
+        return whole(stored(x), axis=axis)
     parts = [jax.lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
     return functools.reduce(pairwise, parts)
 

@@ -157,7 +157,7 @@ def map_groups(
 
     # A CPU does best with one model in its cache at a time, unless the models are tiny.
     group_bytes = nbytes(kernel, rank) + lane_bytes * math.prod(inner_shape)
-    together = min(groups, (int(__import__("os").environ.get("TG",2**16)) if on_cpu() else 2**28) // group_bytes)
+    together = min(groups, (2**16 if on_cpu() else 2**28) // group_bytes)
     if groups == 1:
         results = raise_rank(one(np.int32(0)), 1)
     elif together < 8:

@@ -1,6 +1,7 @@
 """The model: validated once, then an immutable pytree."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ from softdp._batch import batch_of, raise_rank
 from softdp._checks import Checks, common_batch, count, row_tolerance, rows_with, shaped
 from softdp._formats.base import Format, Rows
 from softdp._formats.dense import Dense
+
+Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # of states and of actions
 
 
 @record
@@ -66,9 +69,11 @@ class MDP:
         initial: `[..., S]`, the start distribution; by default uniform over non-terminal states.
         horizon: the number of decisions, if finite.
         final_value: `[..., S]`, the value after the last decision; by default 0.
+        state_names, action_names: optional labels, which files, sweeps and plots carry along.
     """
 
     _parts: Parts
+    _names: Names
 
     def __init__(
         self,
@@ -83,6 +88,8 @@ class MDP:
         initial: Any = None,
         horizon: int | None = None,
         final_value: Any = None,
+        state_names: Iterable[str] | None = None,
+        action_names: Iterable[str] | None = None,
     ) -> None:
         rewards = as_array("rewards", rewards)
         if rewards.ndim < 2 or rewards.size == 0:
@@ -122,20 +129,22 @@ class MDP:
         horizon = None if horizon is None else count("horizon", horizon)
         with np.errstate(invalid="ignore", over="ignore"):
             parts = _validated(transitions, arrays, dtype, horizon)
-        object.__setattr__(self, "_parts", _stored(parts, len(batch), len(batches["transitions"])))
+        vars(self).update(
+            _parts=_stored(parts, len(batch), len(batches["transitions"])),
+            _names=(
+                _labels("state", state_names, states),
+                _labels("action", action_names, actions),
+            ),
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Parts], Names]:
+        return (self._parts,), self._names
 
     @classmethod
-    def _of(cls, parts: Parts) -> "MDP":
+    def tree_unflatten(cls, names: Names, children: tuple[Parts]) -> "MDP":
         mdp = object.__new__(cls)
-        object.__setattr__(mdp, "_parts", parts)
+        vars(mdp).update(_parts=children[0], _names=names)
         return mdp
-
-    def tree_flatten(self) -> tuple[tuple[Parts], None]:
-        return (self._parts,), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Parts]) -> "MDP":
-        return cls._of(children[0])
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError("an MDP is immutable; see MDP.replace")
@@ -174,7 +183,7 @@ class MDP:
             name: to_device(pad_rank(x, getattr(parts, name).ndim), getattr(parts, name).dtype)
             for name, x in {**new, "valid": checks.valid}.items()
         }
-        return MDP._of(dataclasses.replace(parts, **stored))
+        return MDP.tree_unflatten(self._names, (dataclasses.replace(parts, **stored),))
 
     @property
     def num_states(self) -> int:
@@ -183,6 +192,14 @@ class MDP:
     @property
     def num_actions(self) -> int:
         return self._parts.rewards.shape[-1]
+
+    @property
+    def state_names(self) -> tuple[str, ...] | None:
+        return self._names[0]
+
+    @property
+    def action_names(self) -> tuple[str, ...] | None:
+        return self._names[1]
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -253,6 +270,15 @@ def parts_of(mdp: Any) -> Parts:
     if not isinstance(mdp, MDP):
         raise TypeError(f"expected a softdp.MDP, got {type(mdp).__name__}")
     return mdp._parts
+
+
+def _labels(kind: str, names: Iterable[str] | None, size: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    names = tuple(map(str, names))
+    if not len(names) == len(set(names)) == size:
+        raise ValueError(f"{kind}_names must be {size} different names, one for each {kind}")
+    return names
 
 
 def _spread_weights(weights: Array, pairs: tuple[int, ...]) -> Array:
@@ -336,7 +362,9 @@ def _validated(
     exits = widen(arrays["exit_prob"], dtype) if "exit_prob" in arrays else None
     exits = _exits(checks, rows, exits, allowed & (arrays["rewards"] != -np.inf))
     if terminal is not None:
-        exits = _where(terminal[..., None], 1.0, np.zeros(rewards.shape[-1]) if exits is None else exits)
+        exits = _where(
+            terminal[..., None], 1.0, np.zeros(rewards.shape[-1]) if exits is None else exits
+        )
     if "initial" in arrays:
         initial = checks.distribution("initial", widen(arrays["initial"], dtype), 1)
     if "final_value" in arrays:

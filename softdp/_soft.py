@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from softdp._arrays import Array, largest, total
+from softdp._arrays import Array, largest, stored, total
 
 UNDERFLOW = 2000.0  # exp(−this) is 0, even after the largest weight has multiplied it
 
@@ -17,7 +17,7 @@ def soft_max(q: Array, alpha: Array, log_weights: Array | None, axis: int) -> Ar
     """α log Σ w exp(q/α)."""
     if log_weights is not None:
         q = q + alpha * log_weights
-    q = _fixed(q)
+    q = stored(q)  # if XLA computed q twice, a tiny α would magnify the difference
     best = jnp.expand_dims(largest(q, axis), axis)
     mass = total(jnp.exp(_in_units_of(alpha, q - best, 0.0, UNDERFLOW)), axis)
     return (best + alpha * jnp.expand_dims(jnp.log(mass), axis)).squeeze(axis)
@@ -58,7 +58,7 @@ def policy_value(
 
 def _logits(q: Array, alpha: Array, log_weights: Array | None, axis: int, floor: float) -> Array:
     """Log-odds against the likeliest action."""
-    q = _fixed(q)
+    q = stored(q)
     best = lax.stop_gradient(jnp.expand_dims(largest(q, axis), axis))
     info = jnp.finfo(q.dtype)
     logits = _in_units_of(alpha, q - best, 2 * info.eps * jnp.abs(best) + 4 * info.tiny, floor)
@@ -66,11 +66,6 @@ def _logits(q: Array, alpha: Array, log_weights: Array | None, axis: int, floor:
         return logits
     logits = logits + log_weights
     return logits - lax.stop_gradient(jnp.expand_dims(largest(logits, axis), axis))
-
-
-def _fixed(q: Array) -> Array:
-    """Stop XLA from computing q twice with different rounding, which a tiny α would magnify."""
-    return lax.optimization_barrier(q)
 
 
 @jax.jit

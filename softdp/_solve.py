@@ -16,7 +16,7 @@ from softdp._solution import Solution, report
 from softdp._solvers import engine
 from softdp._solvers.derivative import fixed_point
 from softdp._solvers.methods import METHODS
-from softdp._solvers.task import Task
+from softdp._solvers.task import Plan, Task
 
 
 def solve(
@@ -54,10 +54,10 @@ def solve(
     return report(_solve(plan_for(parts, method), parts, options), ("value",), strict)
 
 
-def plan_for(parts: Parts, method: str) -> engine.Plan:
+def plan_for(parts: Parts, method: str) -> Plan:
     """Leave the solver for γ = 1 out of the program if γ is known not to need it."""
     complement = concrete(parts.complement)
-    return engine.Plan(method, parts.horizon is None and (complement is None or not complement.all()))
+    return Plan(method, parts.horizon is None and (complement is None or not complement.all()))
 
 
 def lane_options(
@@ -115,7 +115,7 @@ def aligned(parts: Parts, options: dict[str, Array]) -> tuple[Parts, Task]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _solve(plan: engine.Plan, parts: Parts, options: dict[str, Array]) -> Solution:
+def _solve(plan: Plan, parts: Parts, options: dict[str, Array]) -> Solution:
     parts, task = aligned(parts, options)
     log_weights = parts.log_weights
     if parts.horizon is None:

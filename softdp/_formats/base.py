@@ -87,6 +87,10 @@ class Kernel(abc.ABC):
         """If the format is sparse: a function giving flat (s·A + a, successor, probability)."""
         return None
 
+    def mixed(self, weights: Array, value: Array) -> Array:
+        """`expected`, summed over the actions with `[S, A, L]` weights."""
+        return total(weights * self.expected(value), 1)
+
     def bandwidth(self) -> Array:
         """If the format is sparse: roughly how far a transition moves the state's number."""
         return np.inf
@@ -100,7 +104,7 @@ class Kernel(abc.ABC):
         states, actions = weights.shape
         if self.entries is None:
             columns = lax.map(
-                lambda unit: total(weights * self.expected(unit[:, None])[..., 0], 1),
+                lambda unit: self.mixed(weights[..., None], unit[:, None])[:, 0],
                 jnp.eye(states, dtype=weights.dtype),
                 batch_size=states if states <= 32 else None,
             )
@@ -116,7 +120,7 @@ class Kernel(abc.ABC):
         """The chain of a policy. A deterministic one gathers its rows once."""
 
         def mix(value: Array) -> Array:
-            return total(weights * self.expected(value), 1)
+            return self.mixed(weights, value)
 
         if policy.lanes > 1 or (pick := self.pick) is None:
             weights = policy.weights()
@@ -159,6 +163,13 @@ class Format(Kernel):
     @abc.abstractmethod
     def scaled(self, factor: Array | None) -> Any:
         """The form that users pass in, with the rows multiplied by `factor[..., S, A]`."""
+
+    def tabulated(self) -> Any:
+        """The same transitions as a `Sparse` table, so that they can be stacked with others."""
+        raise ValueError(
+            f"{type(self).__name__} transitions can only be stacked with others of the same "
+            "functions and shapes"
+        )
 
     @abc.abstractmethod
     def sample(self, key: Array, state: Array, action: Array) -> Array:

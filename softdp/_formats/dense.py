@@ -1,5 +1,6 @@
 """Transitions as one `[S, A, S]` array. A block of lanes is one matrix product."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,16 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, record, take, total
+from softdp._arrays import Array, record, stored, take, total
 from softdp._checks import require_memory
 from softdp._formats.base import Chain, Format, Policy, Rows, normalise_rows
+from softdp._formats.sparse import Sparse
 
 USE_SPARSE = "List only the successors, with softdp.Sparse(next_states, probs)."
 
 
 def product(matrix: Array, vectors: Array) -> Array:
-    """A matrix product in full precision; a GPU would otherwise round float32 to 10 bits."""
-    return jnp.matmul(matrix, vectors, precision=lax.Precision.HIGHEST)
+    """A matrix product in full precision; a GPU would otherwise round float32 to 10 bits.
+
+    A CPU always uses full precision, and asking for it selects a kernel ten times slower.
+    """
+    return lax.platform_dependent(
+        matrix,
+        vectors,
+        cpu=functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT),
+        default=functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST),
+    )
 
 
 @record
@@ -46,6 +56,10 @@ class Dense(Format):
     def scaled(self, factor: Array | None) -> Any:
         return self.probs if factor is None else self.probs * factor[..., None]
 
+    def tabulated(self) -> Any:
+        successors = np.arange(self.probs.shape[-1], dtype=np.int32)
+        return Sparse(np.broadcast_to(successors, self.probs.shape), self.probs)
+
     def expected(self, value: Array) -> Array:
         states, actions, successors = self.probs.shape
         return product(self.probs.reshape(-1, successors), value).reshape(states, actions, -1)
@@ -68,7 +82,7 @@ class Dense(Format):
         states, actions, _ = self.probs.shape
 
         def chosen() -> Array:
-            action, weight = policy.choice()
+            action, weight = stored(policy.choice())
             pairs = jnp.arange(states, dtype=np.int32) * actions + action[:, 0]
             return weight * take(self.probs.reshape(-1, states), pairs)
 

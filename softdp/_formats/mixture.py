@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from softdp._arrays import Array, record, total
+from softdp._arrays import Array, record
 from softdp._formats.base import Chain, Kernel, Policy
 
 
@@ -14,7 +14,7 @@ class Mixture(Kernel):
     weights: Array  # [..., S, A], each row summing to 1 or 0
 
     def expected(self, value: Array) -> Array:
-        return total(self.weights[..., None] * self.base.expected(value), 1)[:, None]
+        return self.base.mixed(self.weights[..., None], value)[:, None]
 
     def restrict(self, policy: Policy) -> Chain:
         chain = self.base.restrict(Policy.of(self.weights[..., None])._replace(lanes=policy.lanes))

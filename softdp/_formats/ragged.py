@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, namespace, record, take, widen
-from softdp._batch import broadcast_map
-from softdp._formats.base import Format, Rows, roundings
+from softdp._arrays import Array, as_array, namespace, record, take, widen
+from softdp._checks import require_memory
+from softdp._formats.base import Fault, Format, Rows, roundings
 from softdp._formats.sparse import Sparse, weighted_rows
 
 PIECE = 8  # entries in one piece of the overflow
@@ -17,7 +17,7 @@ PIECE = 8  # entries in one piece of the overflow
 
 @record
 class Ragged(Format):
-    """`head` holds the first entries of every row. The converters build this from valid rows."""
+    """`head` holds the first entries of every row. The converters build this."""
 
     head: Sparse
     pairs: Array  # [..., M]: the row s·A + a that each piece of the overflow belongs to
@@ -30,28 +30,40 @@ class Ragged(Format):
     def floats(self) -> list[Array]:
         return [self.probs]
 
-    def _row_sums(self, head: Array, pieces: Array) -> Array:
+    def _by_row(self, head: Array, pieces: Array) -> Array:
         """Add up `[..., S, A, K]` and `[..., M, PIECE]` entries by row."""
-        head, pieces = np.einsum("...k->...", head), pieces.sum(-1)
+        head, pieces = namespace(head).einsum("...k->...", head), pieces.sum(-1)
         flat = head.reshape(*head.shape[:-2], -1)
-        pairs = np.broadcast_to(self.pairs, pieces.shape)
-        np.add.at(flat, (*np.indices(pairs.shape, sparse=True)[:-1], pairs), pieces)
+        index = (*np.indices(pieces.shape, sparse=True)[:-1], self.pairs)
+        if namespace(flat, pieces, self.pairs) is np:
+            np.add.at(flat, index, pieces)
+        else:
+            flat = jnp.asarray(flat).at[index].add(pieces)
         return flat.reshape(head.shape)
 
     def normalised(self, states: int, actions: int, dtype: np.dtype) -> tuple[Format, Rows]:
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self)):
-            rank = self.pairs.ndim - 1
-            ones = jnp.ones((1,) * rank + (states, 1), dtype)
-            table, terms = self, np.asarray(states)
-            mass = broadcast_map(Ragged.expected, rank, self, ones)[..., 0]
-        else:
-            table = jax.tree.map(np.asarray, self)
-            head, pieces = widen(table.head.probs, dtype), widen(table.probs, dtype)
-            mass = table._row_sums(head, pieces)
-            used = table._row_sums((head > 0).astype(np.int32), (pieces > 0).astype(np.int32))
-            terms = used.max((-2, -1))
-        factor = 1 / namespace(mass).where(mass > 0, mass, 1)
-        return table.scaled(factor), Rows(mass, terms, roundings(terms), [])
+        given = jax.tree.map(lambda x: as_array("transitions", x), self)
+        probs = [widen(x, dtype) for x in (given.head.probs, given.probs)]
+        bad = [~((x >= 0) & (x < np.inf)) for x in probs]
+        broken = given._by_row(*(x.astype(np.int32) for x in bad)) > 0
+        head, pieces = (namespace(x).where(b, 0, x) for x, b in zip(probs, bad, strict=True))
+        mass = given._by_row(head, pieces)
+        terms = given._by_row(*((x > 0).astype(np.int32) for x in (head, pieces))).max((-2, -1))
+        table = Ragged(Sparse(given.head.next_states, head), given.pairs, given.next_states, pieces)
+        fault = Fault("transitions", broken[..., None], mass, "has a negative or non-finite entry")
+        rows = Rows(mass, terms, roundings(terms, head.dtype == dtype), [fault])
+        return table.scaled(1 / namespace(mass).where(mass > 0, mass, 1)), rows
+
+    def tabulated(self) -> Any:
+        if self.pairs.ndim > 1:
+            return super().tabulated()
+        from scipy import sparse
+
+        states, actions, _ = self.head.probs.shape
+        pairs, successors, probs = jax.tree.map(np.asarray, self).entries()
+        matrix = sparse.csr_array((probs, (pairs, successors)), (states * actions, states))
+        matrix.eliminate_zeros()
+        return from_csr(matrix, actions, padded=True)
 
     def scaled(self, factor: Array | None) -> Any:
         if factor is None:
@@ -104,16 +116,17 @@ class Ragged(Format):
         return flat
 
 
-def from_csr(matrix: Any, actions: int) -> Format:
-    """The cheapest table for a valid SciPy CSR matrix with one row per state and action."""
+def from_csr(matrix: Any, actions: int, padded: bool = False) -> Format:
+    """The cheapest table, or a `padded` one, for a SciPy CSR matrix whose rows are s·A + a."""
     lengths = np.diff(matrix.indptr)
     rows, longest = len(lengths), max(int(lengths.max()), 1)
     longer = rows - np.cumsum(np.bincount(lengths, minlength=longest + 1))  # than each width
     spilled = np.cumsum(longer[::-1])[::-1] + longer * PIECE // 2
     widths = np.arange(1, longest + 1)
     width = int(widths[np.argmin(rows * widths + 3 * spilled[1:])])
-    if rows * longest <= max(1.5 * rows * width, 2**14):
+    if padded or rows * longest <= max(1.5 * rows * width, 2**14):
         width = longest
+    require_memory(rows * width * 24, f"a table of {rows:,} rows of {width:,}", "Try from_events.")
 
     def table(starts: np.ndarray, ends: np.ndarray, columns: int) -> tuple[Array, Array]:
         index = starts[:, None] + np.arange(columns, dtype=starts.dtype)

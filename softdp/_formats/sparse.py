@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, as_array, namespace, pad_rank, record, take
+from softdp._arrays import Array, as_array, namespace, pad_rank, record, stored, take
 from softdp._checks import common_batch, require_memory
 from softdp._formats.base import Fault, Format, Rows, normalise_rows
 
@@ -67,6 +67,9 @@ class Sparse(Format):
     def scaled(self, factor: Array | None) -> Any:
         return self if factor is None else Sparse(self.next_states, self.probs * factor[..., None])
 
+    def tabulated(self) -> Any:
+        return self
+
     def _flat(self) -> tuple[Array, Array]:
         width = self.probs.shape[-1]
         return self.next_states.reshape(-1, width), self.probs.reshape(-1, width)
@@ -75,11 +78,11 @@ class Sparse(Format):
         rows = weighted_rows(*self._flat(), value)
         if self.probs.shape[1] > 1:
             # Fused with what follows, in three dimensions, this runs up to 7× slower on a CPU.
-            rows = lax.optimization_barrier(rows)
+            rows = stored(rows)
         return rows.reshape(*self.probs.shape[:2], -1)
 
     def cost(self, lanes: int) -> float:
-        return self.probs.size * max(0.4 / lanes, 0.1)
+        return self.probs.size * max(0.35 / lanes, 0.06)
 
     def bandwidth(self) -> Array:
         stride = len(self.probs) // 16 + 1
@@ -95,7 +98,7 @@ class Sparse(Format):
     def pick(self) -> Callable[[Array], Format]:
         def rows_of(action: Array) -> Format:
             states, actions, _ = self.probs.shape
-            pairs = jnp.arange(states, dtype=np.int32) * actions + action
+            pairs = stored(jnp.arange(states, dtype=np.int32) * actions + action)
             return Sparse(*(take(table, pairs)[:, None] for table in self._flat()))
 
         return rows_of

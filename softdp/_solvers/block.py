@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from softdp import _soft
-from softdp._arrays import Array, first_true, largest, total
+from softdp._arrays import Array, first_true, largest, stored, total
 from softdp._formats.base import Kernel, Policy
 from softdp._loops import anywhere
 from softdp._solvers.task import Task, leak_of
@@ -41,6 +41,7 @@ class Iterate(NamedTuple):
 
         With `exact`, what the offset loses to rounding stays in `rest`.
         """
+        rest = stored(rest)
         low, high = lax.stop_gradient((rest.min(0), rest.max(0)))
         middle = low / 2 + high / 2
         moved = jnp.where(exact, (offset + middle) - offset, middle)
@@ -124,7 +125,8 @@ class Block:
         task = self.task
 
         def choice() -> tuple[Array, Array]:
-            action = first_true(self.advantage(at, ahead) >= (residual - noise)[:, None], 1)
+            advantage = self.advantage(at, ahead)
+            action = first_true(advantage >= (residual - noise)[:, None], 1)
             keep = jnp.broadcast_to(1 - self.leak, ahead.shape)
             if task.exit_prob is None:
                 return action, keep[:, 0]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, take, total
+from softdp._arrays import Array, stored, take, total
 from softdp._batch import Group
 from softdp._formats.base import Kernel
 from softdp._solution import Status
@@ -20,7 +20,7 @@ from softdp._solvers.task import Result, Task
 
 FEWEST = 48  # temperatures; below this, continuation has nothing to gain
 NEIGHBOURS = 8
-NODE_AIM = 1 / 16  # interpolation magnifies the errors of its nodes, so they are solved tighter
+NODE_AIM = 1 / 4  # interpolation magnifies the errors of its nodes, so they are solved tighter
 
 
 @functools.lru_cache(maxsize=32)
@@ -84,7 +84,7 @@ def solve(group: Group, solve_block: Callable[[Kernel, Task, Array], Result]) ->
         )
         weights = lagrange(block.alpha, take(alphas, around), usable)[..., None]
         values = jnp.where(weights != 0, weights * take(done.value, around), 0)
-        guess = jax.lax.optimization_barrier(total(values, 0)).T
+        guess = stored(total(values, 0)).T
         if block.init is not None:
             guess = jnp.where(usable.any(0), guess, block.init)
         aim = jnp.where(is_node, NODE_AIM, 1).astype(alphas.dtype)

@@ -19,7 +19,7 @@ from softdp._arrays import Array, total
 from softdp._batch import batch_of
 from softdp._formats.base import Kernel
 from softdp._solvers import engine
-from softdp._solvers.task import Result, Task, expected, future
+from softdp._solvers.task import Plan, Result, Task, expected, future
 
 
 def invert(
@@ -46,7 +46,7 @@ def invert(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def fixed_point(plan: engine.Plan, kernel: Kernel, task: Task) -> Result:
+def fixed_point(plan: Plan, kernel: Kernel, task: Task) -> Result:
     """`engine.solve`, with derivatives of `value` and `gap`."""
     return engine.solve(plan, kernel, task)
 
@@ -66,7 +66,7 @@ def _tangent(function: Callable, primals: Any, tangents: Any) -> Array:
     return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))[1]
 
 
-def _fixed_point_jvp(plan: engine.Plan, primals: tuple, tangents: tuple) -> tuple[Result, Result]:
+def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Result, Result]:
     kernel, task = primals
     result = fixed_point(plan, kernel, task)
     value = jnp.where(jnp.isfinite(result.value), result.value, 0)

@@ -10,11 +10,12 @@ from jax import lax
 from softdp._arrays import Array
 from softdp._loops import loop, select, when
 from softdp._solution import Status
+from softdp._solvers import opening
 from softdp._solvers.block import Block, Iterate, accuracy
 from softdp._solvers.bound import Certificate, certify
 from softdp._solvers.linear import System
 from softdp._solvers.methods import Situation, method_for
-from softdp._solvers.task import Result
+from softdp._solvers.task import Plan, Result
 
 MOST_BACKUPS = 10**7
 
@@ -40,9 +41,9 @@ class Outcome(NamedTuple):
     status: Array
 
 
-def iterate(block: Block, method: str, at: Iterate, wanted: Array, aim: Array | float) -> Outcome:
+def iterate(block: Block, plan: Plan, at: Iterate, wanted: Array, aim: Array | float) -> Outcome:
     """Solve the wanted lanes, from `at`. They try for `aim` times the tolerance."""
-    task, rule = block.task, method_for(method, block.states)
+    task, rule = block.task, method_for(plan.method, block.states)
     cap = task.max_iter
     if cap is None:
         cap = jnp.clip(200 / block.least_leak, 2000, MOST_BACKUPS).astype(np.int32)
@@ -58,7 +59,7 @@ def iterate(block: Block, method: str, at: Iterate, wanted: Array, aim: Array | 
         idle = jnp.where(noisy & (proof.size >= 0.7 * search.best), search.idle + search.exact, 0)
         best_at = jnp.where(proof.size < search.best, backups, search.best_at)
         stalled = idle >= 2
-        if method == "value_iteration":  # without rounding, every backup would set a record
+        if plan.method == "value_iteration":  # without rounding, every backup would set a record
             stalled = (backups - best_at - 8) * block.least_leak > 1
         goal, status = _judge(block, proof, noisy, stalled, aim)
         # A start that is good enough as it stands is not polished to meet the aim.
@@ -86,7 +87,10 @@ def iterate(block: Block, method: str, at: Iterate, wanted: Array, aim: Array | 
         return search, Outcome(at, ahead, residual, proof, backups, status), active
 
     zero, count = block.zeros(), block.per_lane(0, np.int32)
-    search = _Search(at, count, zero + jnp.inf, count, wanted & False, count, rule.memory(block))
+    made = count
+    if plan.method == "auto" and opening.suits(block, plan.models):
+        at, made = opening.run(block, at, wanted, cap)
+    search = _Search(at, made, zero + jnp.inf, count, wanted & False, count, rule.memory(block))
     ahead = jnp.empty((block.states, block.actions, block.lanes), block.dtype)
     proof = Certificate(*[zero] * len(Certificate._fields))
     nothing = Outcome(at, ahead, at.rest, proof, count, count + np.int32(Status.INVALID))
@@ -132,11 +136,13 @@ def start(block: Block) -> Iterate:
     return Iterate.centred(zero, jnp.clip(task.init, -reach, reach) + zero)
 
 
-def solve(block: Block, method: str, wanted: Array, aim: Array | float = 1.0) -> Result:
-    at, ahead, residual, proof, backups, status = iterate(block, method, start(block), wanted, aim)
+def solve(block: Block, plan: Plan, wanted: Array, aim: Array | float = 1.0) -> Result:
+    at, ahead, residual, proof, backups, status = iterate(block, plan, start(block), wanted, aim)
     gap = block.advantage(at, ahead) - residual[:, None]
     # Ties also show as differences of the residual's size, when that is at the default accuracy.
     settled = jnp.minimum(proof.size, accuracy(block.dtype) * block.least_leak * proof.scale)
     value = (at.offset + proof.shift) + (at.rest + residual)
     value, gap = block.finish(value, gap, 2 * proof.noise + 4 * settled)
-    return Result(value, gap, jnp.where(jnp.isfinite(proof.bound), proof.bound, jnp.inf), backups, status)
+    return Result(
+        value, gap, jnp.where(jnp.isfinite(proof.bound), proof.bound, jnp.inf), backups, status
+    )

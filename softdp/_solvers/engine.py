@@ -2,26 +2,17 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
-from softdp._arrays import Array, total
+from softdp._arrays import Array, stored, total
 from softdp._loops import select, when
 from softdp._batch import Group, absorbs_vmap, batch_of, map_groups
 from softdp._formats.base import Kernel, Policy
-from softdp._solvers import continuation, discounted, episodic, horizon, linear
+from softdp._solvers import average, continuation, discounted, episodic, horizon, linear
 from softdp._solvers.block import Block, evenly_leaking
 from softdp._solvers.krylov import norm
-from softdp._solvers.task import Result, Task
-
-
-class Plan(NamedTuple):
-    """What is fixed when a solve is compiled."""
-
-    method: str
-    undiscounted: bool  # some lane may have γ = 1
+from softdp._solvers.task import Plan, Result, Task
 
 
 def lane_bytes(pairs: Array) -> int:
@@ -31,7 +22,7 @@ def lane_bytes(pairs: Array) -> int:
 def _solve_block(plan: Plan, kernel: Kernel, task: Task, aim: Array | float = 1.0) -> Result:
     block = Block(kernel, task)
     valid, undiscounted = block.per_lane(task.valid, bool), task.complement == 0
-    result = discounted.solve(block, plan.method, valid & ~undiscounted, aim)
+    result = discounted.solve(block, plan, valid & ~undiscounted, aim)
     if not plan.undiscounted:
         return result
     wanted, callbacks = valid & undiscounted, plan.method != "value_iteration"
@@ -42,13 +33,14 @@ def _solve_block(plan: Plan, kernel: Kernel, task: Task, aim: Array | float = 1.
 
 def solve(plan: Plan, kernel: Kernel, task: Task) -> Result:
     """The fixed point of every lane."""
-    solve_block = functools.partial(_solve_block, plan)
 
     @absorbs_vmap
     def batched(kernel: Kernel, task: Task) -> Result:
         # If the model is a constant of the caller's program, XLA would spend long folding it.
-        kernel, task = lax.optimization_barrier((kernel, task))
+        kernel, task = stored((kernel, task))
         rank, size = task.alpha.ndim, lane_bytes(task.rewards)
+        models = math.prod(batch_of(kernel, rank))
+        solve_block = functools.partial(_solve_block, plan._replace(models=models))
         others = batch_of((kernel, task._replace(alpha=None, valid=None)), rank)
         swept = tuple(axis for axis in range(rank) if others[axis] == 1)
         if math.prod(task.alpha.shape[axis] for axis in swept) >= continuation.FEWEST:
@@ -69,6 +61,19 @@ def solve_horizon(kernel: Kernel, task: Task, steps: int, policy: Array | None) 
         return group.run(solve_block)
 
     return map_groups(run, kernel, (task, policy), task.alpha.ndim, lane_bytes(task.rewards))
+
+
+def solve_average(kernel: Kernel, task: Task) -> average.Average:
+    """The gain and bias of every lane."""
+
+    @absorbs_vmap
+    def batched(kernel: Kernel, task: Task) -> average.Average:
+        rank, size = task.alpha.ndim, lane_bytes(task.rewards)
+        return map_groups(
+            lambda group: group.run(average.solve), *stored((kernel, task)), rank, size
+        )
+
+    return batched(kernel, task)
 
 
 def solve_linear(
@@ -95,7 +100,7 @@ def solve_linear(
 
     @absorbs_vmap
     def batched(kernel: Kernel, fields: tuple[Array, Array, Array]) -> Array:
-        kernel, fields = lax.optimization_barrier((kernel, fields))
+        kernel, fields = stored((kernel, fields))
         rank, size = fields[2].ndim - 1, lane_bytes(fields[0])
         return map_groups(lambda group: group.run(solve_block), kernel, fields, rank, size)
 

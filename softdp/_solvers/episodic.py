@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from softdp import _soft
-from softdp._arrays import Array, first_true, largest, total
+from softdp._arrays import Array, first_true, largest, stored, total
 from softdp._loops import loop, select
 from softdp._formats.base import Policy
 from softdp._solution import Status
@@ -37,7 +37,7 @@ class _Search(NamedTuple):
 def _advantage(block: Block, value: Array) -> Array:
     zero = block.zeros()
     advantage = block.advantage(Iterate(zero, value, zero), block.kernel.expected(value))
-    return lax.optimization_barrier(advantage)
+    return stored(advantage)
 
 
 def _best(block: Block, scores: Array) -> Array:
@@ -71,7 +71,7 @@ def _ways_out(block: Block, usable: Array, restful: Array) -> tuple[Array, Array
         reached, policy, _ = state
         ahead = block.kernel.expected(reached.astype(block.dtype))
         chance = jnp.where(usable, block.leak + (1 - block.leak) * ahead, 0)
-        chance = lax.optimization_barrier(chance)
+        chance = stored(chance)
         new = ~reached & (largest(chance, 1) > 0)
         policy = jnp.where(new[:, None], _best(block, chance), policy)
         new |= restful & ~reached & ~new.any(0)
@@ -159,7 +159,9 @@ def solve(block: Block, wanted: Array, callbacks: bool) -> Result:
         residual = block.soft_max(_advantage(block, search.value))
         scale = norm(search.value)
         rounding = block.rounding(scale, norm(residual))
-        bonus = jnp.where(sign == 0, 4 * rounding + 128 * block.roundoff * (scale + task.alpha), bonus)
+        bonus = jnp.where(
+            sign == 0, 4 * rounding + 128 * block.roundoff * (scale + task.alpha), bonus
+        )
         # TU < U makes U an upper bound, and TL > L makes L a lower one.
         proved = (sign * residual).max(0) + rounding < 0
         return (select(sign == 0, search, answer), bonus), (search.value, proved)

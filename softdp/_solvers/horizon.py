@@ -39,7 +39,9 @@ def solve(block: Block, horizon: int, policy: Array | None) -> Result:
         value, gap = block.finish(new.offset + new.rest, advantage - residual[:, None], tie)
         return (new, error), (value, gap, error + 2 * block.roundoff * new.magnitude())
 
-    last = Iterate.centred(zero, block.zeros(block.states) + (0 if task.init is None else task.init))
+    last = Iterate.centred(
+        zero, block.zeros(block.states) + (0 if task.init is None else task.init)
+    )
     state = (last, 3 * block.roundoff * last.magnitude())
     value, gap, errors = lax.scan(jax.checkpoint(step), state, jnp.arange(horizon), reverse=True)[1]
     # The sum of the errors is itself rounded, once a step.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array
+from softdp._arrays import Array, stored
 from softdp._loops import loop, select, when
 from softdp._formats.base import Kernel, Linear, Policy
 from softdp._solvers import krylov
@@ -57,14 +57,14 @@ class System:
         self.direct = direct_solver(kernel, self.states, transposed, callbacks)
         self.chain = chain = kernel.restrict(policy)
         work = jnp.asarray(chain.cost * (3 if transposed else 1), like.dtype)
-        self.sweep_cost = work + 0.5 * self.states + 300 / lanes
+        self.sweep_cost = work + 0.2 * self.states + 300 / lanes
         # Enough sweeps between two looks at the residual to make the look cheap.
-        look = 6 * self.states + 3000 / lanes
+        look = 2.5 * self.states + 3000 / lanes
         self.sweeps = jnp.clip(jnp.round(2 * look / self.sweep_cost), 1, 8)
         self.round_cost = self.sweeps * self.sweep_cost + look
 
     def project(self, v: Array) -> Array:
-        return v - jnp.where(self.even, v.mean(0), 0)
+        return v - jnp.where(self.even, stored(v).mean(0), 0)
 
     def _oriented(self, apply: Linear) -> Linear:
         if not self.transposed:
@@ -81,13 +81,16 @@ class System:
         @jax.jit
         def precondition(v: Array) -> tuple[Array, Array]:
             def run(apply: Linear) -> tuple[Array, Array]:
-                def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                    z = state[1]
+                def sweep(_: Array, z: Array) -> Array:
                     new = v + self._oriented(apply)(z)
-                    return z, new if damping == 1 else z + damping * (new - z)
+                    return new if damping == 1 else z + damping * (new - z)
 
-                first = damping * v
-                return lax.fori_loop(np.int32(0), self.sweeps.astype(np.int32), sweep, (first, first))
+                # The last sweep is in the same loop as the others, so that it compiles once.
+                def repeat(last: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                    count = jnp.where(last, 1, self.sweeps - 1).astype(np.int32)
+                    return state[1], lax.fori_loop(np.int32(0), count, sweep, state[1])
+
+                return lax.fori_loop(0, 2, repeat, (v, damping * v))
 
             z, following = self.chain.using(run)
             return z, v - self.project(following - z) / damping
@@ -113,15 +116,18 @@ def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
     scale = krylov.norm(rhs)
     rhs = jnp.where(scale > 0, rhs / scale, 0)
     wanted &= scale > 0
-    budget = jnp.maximum(effort.budget, FEW_SWEEPS * system.sweep_cost)
+    budget = jnp.maximum(effort.budget, FEW_SWEEPS * system.round_cost / system.sweeps)
     price, factorised = effort.price, effort.factorised
     # Rent or buy: factorise once iterating has cost that much, but still try a little first.
     allowance = jnp.maximum(budget, effort.spent / 2)
     affordable = price <= allowance
     trial = jnp.where(affordable & factorised, price / 16, budget)
-    limit = jnp.minimum(jnp.minimum(budget, trial), price if system.direct else jnp.inf) / system.round_cost
+    limit = (
+        jnp.minimum(jnp.minimum(budget, trial), price if system.direct else jnp.inf)
+        / system.round_cost
+    )
 
-    patience = jnp.where(effort.plain, limit, jnp.minimum(limit, FEW_SWEEPS / system.sweeps))
+    patience = jnp.where(effort.plain | (limit * system.sweeps < 2 * FEW_SWEEPS), limit, 0)
     swept, left = krylov.sweep(
         system.preconditioner(1), rhs, goal, wanted, patience, 0.8**system.sweeps
     )
@@ -157,7 +163,7 @@ def solve_checked(
     """
     eps = jnp.finfo(rhs.dtype).eps
     # The inverse is bounded by 1/leak: in the maximum norm, or for the transpose in the 1-norm.
-    norm = (lambda v: jnp.abs(v).sum(0)) if system.transposed else krylov.norm
+    norm = (lambda v: stored(jnp.abs(v)).sum(0)) if system.transposed else krylov.norm
     start = jnp.zeros_like(rhs)
     if system.transposed:  # the total is known, and every correction then sums to 0
         start += jnp.where(system.even, rhs.mean(0) / leak, 0)

@@ -87,10 +87,14 @@ def _adaptive(block: Block, make: Callable[[], System], now: Situation, last: _M
     )
 
     cost = effort.spent - last.effort.spent + 3 * backup_cost
-    plain = (jnp.clip((misses - 2) / 4, 0, 1.5) * cost / (backup_cost + 500 / block.lanes)).astype(np.int32)
+    plain = (jnp.clip((misses - 2) / 4, 0, 1.5) * cost / (backup_cost + 500 / block.lanes)).astype(
+        np.int32
+    )
     effort = effort._replace(spent=effort.spent + 3 * backup_cost)
     exact = ratio <= goal
-    return Step(change, exact, plain, _Memory(effort, proof.size, ratio * proof.size, exact, misses))
+    return Step(
+        change, exact, plain, _Memory(effort, proof.size, ratio * proof.size, exact, misses)
+    )
 
 
 def _no_effort(block: Block) -> Effort:

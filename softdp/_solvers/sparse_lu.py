@@ -34,13 +34,13 @@ def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarra
         raised = 1e-10 if request.even[lane] else 2 * float(np.finfo(probs.dtype).eps)
         entries = np.append(-weights[used], np.full(states, 1 + raised))
         places = np.append(rows, diagonal), np.append(columns, diagonal)
-        matrix = sparse.csc_array((entries, places), shape=(states, states))
+        matrix = sparse.csr_array((entries, places), shape=(states, states))
         try:
-            factors = splu(matrix, relax=1, panel_size=1)
+            factors = splu(matrix.T, relax=1, panel_size=1)  # short rows sort faster than hubs
         except (RuntimeError, MemoryError):
             prices[lane] = np.inf
             continue
-        answer = factors.solve(request.rhs[:, lane].astype(float), "T" if transposed else "N")
+        answer = factors.solve(request.rhs[:, lane].astype(float), "N" if transposed else "T")
         x[:, lane] = answer - answer.mean() * request.even[lane]
     return x, prices
 

@@ -11,6 +11,14 @@ from softdp._formats.base import Kernel
 from softdp._mdp import Parts
 
 
+class Plan(NamedTuple):
+    """What is fixed when a solve is compiled."""
+
+    method: str
+    undiscounted: bool  # some lane may have γ = 1
+    models: int = 1  # different kernels in the batch
+
+
 class Task(NamedTuple):
     """Everything about a lane but its kernel. The shapes leave out the batch or lane axes."""
 

@@ -1,0 +1,142 @@
+"""The single steps of dynamic programming, for use inside other algorithms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softdp import _soft
+from softdp._arrays import Array, as_array, float_type, namespace, pad_rank, widen
+from softdp._checks import Checks, common_batch, shaped
+from softdp._mdp import MDP, Parts, parts_of
+from softdp._policies import checked_policy, probabilities
+from softdp._solution import spoil
+from softdp._solve import aligned, lane_options
+from softdp._solvers.task import Task, future
+
+
+def soft_value(q: Any, alpha: Any, *, policy: Any = None, weights: Any = None) -> Array:
+    """α log Σ w exp(q/α) over the last axis, which is the maximum at α = 0.
+
+    With a `policy`, its own value instead: Σ π (q − α log(π/w)).
+
+    Args:
+        q: `[..., A]`, any array with the actions last. −inf forbids an action.
+        alpha: `[...]`, temperatures ≥ 0.
+        policy: `[..., A]` probabilities, or `[...]` integer actions.
+        weights: w ≥ 0, which broadcasts to `q`. 0 forbids an action.
+    """
+    checks = Checks()
+    q, alpha, log_weights = _checked(checks, q, alpha, weights)
+    if policy is not None:
+        allowed = q != -np.inf
+        policy = probabilities(checks, as_array("policy", policy), allowed, None, q.dtype, 1)
+    return _value(q, alpha, log_weights, policy, checks.valid)
+
+
+def soft_policy(q: Any, alpha: Any, *, weights: Any = None) -> Array:
+    """w exp((q − V)/α), `[..., A]`. At α = 0 it is split over the actions that tie.
+
+    The arguments are those of `soft_value`.
+    """
+    checks = Checks()
+    return _policy(*_checked(checks, q, alpha, weights), checks.valid)
+
+
+def q_values(mdp: MDP, value: Any) -> Array:
+    """r + γ Σ P V: `[..., S]` to `[..., S, A]`. It is −inf where forbidden and 0 when terminal."""
+    value = shaped("value", value, (parts_of(mdp).rewards.shape[-2],))
+    return _q_values(parts_of(mdp), value, lane_options(mdp, 0.0, value=value.shape[:-1]))
+
+
+def backup(mdp: MDP, value: Any, alpha: Any, *, policy: Any = None) -> Array:
+    """One Bellman backup of `value[..., S]`: the optimal one, or that of `policy`.
+
+    `alpha` has one entry per lane, as in `solve`. `policy` is as in `evaluate`, for one step.
+    """
+    value = shaped("value", value, (parts_of(mdp).rewards.shape[-2],))
+    batches, valid = {"value": value.shape[:-1]}, np.True_
+    if policy is not None:
+        policy, valid = checked_policy(mdp, policy, timed=False)
+        batches["policy"] = policy.shape[:-2]
+    return _backup(parts_of(mdp), value, lane_options(mdp, alpha, **batches), policy, valid)
+
+
+def _checked(checks: Checks, q: Any, alpha: Any, weights: Any) -> tuple[Array, Array, Array | None]:
+    q = as_array("q", q)
+    if q.ndim == 0 or q.shape[-1] == 0:
+        raise ValueError(f"q must have shape [..., A] with at least one action, got {q.shape}")
+    dtype = float_type(q)
+    q, alpha = q.astype(dtype), checks.alpha(alpha, dtype).astype(dtype)
+    common_batch(q=q.shape[:-1], alpha=alpha.shape)
+    if weights is None:
+        return q, alpha, None
+    weights = widen(as_array("weights", weights), dtype)
+    weights = pad_rank(weights, max(weights.ndim, 1))
+    common_batch(q=q.shape, weights=weights.shape)
+    weights = checks.within(
+        "weights", weights, 0, np.finfo(weights.dtype).max, "finite and >= 0", 1
+    )
+    xp = namespace(weights)
+    log_weights = xp.log(xp.where(weights > 0, weights, 1)).astype(dtype)
+    return jnp.where(weights > 0, q, -jnp.inf), alpha, log_weights
+
+
+def _broadcast(q: Array, alpha: Array, *others: Array | None) -> tuple[Array, Array]:
+    shapes = [x.shape for x in others if x is not None]
+    shape = jnp.broadcast_shapes(q.shape, (*alpha.shape, 1), *shapes)
+    return jnp.broadcast_to(q, shape), alpha[..., None]
+
+
+@jax.jit
+def _value(
+    q: Array, alpha: Array, log_weights: Array | None, policy: Array | None, valid: Array
+) -> Array:
+    q, alpha = _broadcast(q, alpha, log_weights, policy)
+    if policy is None:
+        nothing = (q == -jnp.inf).all(-1)
+        value = _soft.soft_max(jnp.where(nothing[..., None], 0, q), alpha, log_weights, q.ndim - 1)
+        value = jnp.where(nothing, -jnp.inf, value)
+    else:
+        policy = jnp.broadcast_to(policy, q.shape)
+        value = _soft.policy_value(policy, q, alpha, log_weights, q.ndim - 1)
+    return spoil(value, jnp.broadcast_to(~valid, value.shape))
+
+
+@jax.jit
+def _policy(q: Array, alpha: Array, log_weights: Array | None, valid: Array) -> Array:
+    q, alpha = _broadcast(q, alpha, log_weights)
+    policy = _soft.greedy(q, alpha, log_weights, q.ndim - 1)
+    return spoil(policy, jnp.broadcast_to(~valid, q.shape[:-1]))
+
+
+def action_values(kernel: Any, task: Task, value: Array) -> Array:
+    """Q for an aligned task, with the stored rewards of terminal states."""
+    if task.terminal is not None:
+        value = jnp.where(task.terminal, 0, value)
+    return task.rewards + future(kernel, task, value)
+
+
+def blank_terminal(q: Array, terminal: Array | None) -> Array:
+    return q if terminal is None else jnp.where(terminal[..., None], 0, q)
+
+
+def _prepared(parts: Parts, value: Array, options: dict) -> tuple[Task, Array]:
+    parts, task = aligned(parts, options)
+    value = pad_rank(value.astype(parts.rewards.dtype), task.alpha.ndim + 1)
+    return task, action_values(parts.kernel, task, value)
+
+
+@jax.jit
+def _q_values(parts: Parts, value: Array, options: dict) -> Array:
+    task, q = _prepared(parts, value, options)
+    return spoil(blank_terminal(q, task.terminal), ~task.valid)
+
+
+@jax.jit
+def _backup(parts: Parts, value: Array, options: dict, policy: Array | None, valid: Array) -> Array:
+    task, q = _prepared(parts, value, options)
+    return _value(
+        q, task.alpha[..., None], task.log_weights, policy, (task.valid & valid)[..., None]
+    )
