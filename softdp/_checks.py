@@ -17,6 +17,14 @@ class TooLargeError(MemoryError, ValueError):
     """The job cannot fit in memory. Raised before anything is allocated."""
 
 
+class BadValue(ValueError):
+    """One entry of an argument is invalid. Converters use its place to restate the message."""
+
+    def __init__(self, message: str, name: str = "", index: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.argument, self.index = name, index
+
+
 def memory_limit() -> float:
     """The bytes that the default device can hold."""
     stats = jax.local_devices()[0].memory_stats()
@@ -93,7 +101,7 @@ class Checks:
         elif known.any():
             index, numbers = first_index(known, values.shape), concrete(values)
             shown = "?" if numbers is None else f"{numbers[index]:.10g}"
-            raise ValueError(f"{subscript(name, index)} {problem.format(shown)}")
+            raise BadValue(f"{subscript(name, index)} {problem.format(shown)}", name, index)
 
     def within(self, name: str, x: Array, low: float, high: float, rule: str, core: int) -> Array:
         """Require `low <= x <= high`, and return `x` made safe to compute with."""

@@ -28,6 +28,7 @@ class Trajectory:
     rewards: Array
     next_states: Array
     alive: Array
+    done: Array  # this step ended the episode, so that nothing follows it
 
 
 def simulate(
@@ -67,13 +68,13 @@ def _episode(
     def draw(key: Array, probs: Array) -> Array:
         return jax.random.choice(key, len(probs), p=probs).astype(np.int32)
 
+    def lives(state: Array, time: Array) -> Array:
+        in_time = jnp.asarray(parts.horizon is None or time < parts.horizon)
+        return in_time if parts.terminal is None else in_time & ~parts.terminal[state]
+
     def step(carry: tuple[Array, Array], time: Array) -> tuple[tuple[Array, Array], Trajectory]:
         state, alive = carry
         choose, move, end = jax.random.split(jax.random.fold_in(later, time), 3)
-        if parts.terminal is not None:
-            alive &= ~parts.terminal[state]
-        if parts.horizon is not None:
-            alive &= time < parts.horizon
         action = draw(choose, policy[jnp.minimum(time, len(policy) - 1), state])
         reward = jnp.where(alive, parts.rewards[state, action], 0)
         reward = jnp.where(valid & parts.valid, reward, jnp.nan)
@@ -81,7 +82,9 @@ def _episode(
         if parts.exit_prob is not None:
             goes_on &= ~jax.random.bernoulli(end, parts.exit_prob[state, action])
         after = jnp.where(goes_on, parts.kernel.sample(move, state, action).astype(np.int32), state)
-        return (after, goes_on), Trajectory(state, action, reward, after, alive)
+        goes_on &= lives(after, time + 1)
+        return (after, goes_on), Trajectory(state, action, reward, after, alive, alive & ~goes_on)
 
     first, later = jax.random.split(key)
-    return lax.scan(step, (draw(first, initial), jnp.array(True)), jnp.arange(steps))[1]
+    start = draw(first, initial)
+    return lax.scan(step, (start, lives(start, 0)), jnp.arange(steps))[1]

@@ -49,9 +49,14 @@ def solve(
     """
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, got {method!r}")
-    parts = parts_of(mdp)
-    options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter, init=init)
-    return report(_solve(plan_for(parts, method), parts, options), ("value",), strict)
+    plan = plan_for(parts_of(mdp), method)
+    return solve_as(plan, mdp, alpha, strict, tol=tol, max_iter=max_iter, init=init)
+
+
+def solve_as(plan: Plan, mdp: MDP, alpha: Any, strict: bool = True, **options: Any) -> Solution:
+    """`solve`, with a plan that was made while the discount was still concrete."""
+    solution = _solve(plan, parts_of(mdp), lane_options(mdp, alpha, **options))
+    return report(solution, ("value",), strict)
 
 
 def plan_for(parts: Parts, method: str) -> Plan:

@@ -12,7 +12,8 @@ from softdp._arrays import Array, as_array, concrete, pad_rank, record, widen
 from softdp._checks import Checks, common_batch, first_index, shaped, subscript
 from softdp._mdp import MDP, parts_of
 from softdp._solution import Solution, report
-from softdp._solve import solve
+from softdp._solve import plan_for, solve_as
+from softdp._solvers.task import Plan
 
 POINTS = 193  # of the first grid: 16 a decade over the default range
 SPLITS = 17  # points of each later grid, which is 16 times finer than the one before
@@ -66,7 +67,7 @@ def tune_alpha(
         ValueError: naming the attainable range, if the target is outside it. If that is traced,
             the lane's `alpha` is NaN instead.
     """
-    parts_of(mdp)
+    plan = plan_for(parts_of(mdp), "auto")
     checks, dtype = Checks(), mdp.dtype
     target = checks.finite("target_entropy", as_array("target_entropy", target_entropy), dtype, 0)
     weights = ~mdp.terminal
@@ -87,7 +88,7 @@ def tune_alpha(
     ends = (pad_rank(x, len(batch)) for x in (low, high))
     target = jnp.broadcast_to(jnp.where(checks.valid, target, jnp.nan), batch).astype(dtype)
     weights = weights.astype(dtype)
-    alpha, attainable = _search(*lax.stop_gradient((mdp, target, weights, *ends)))
+    alpha, attainable = _search(plan, *lax.stop_gradient((mdp, target, weights, *ends)))
 
     missed = concrete(jnp.isnan(alpha))
     if missed is not None and missed.any():
@@ -97,18 +98,18 @@ def tune_alpha(
             f"{subscript('target_entropy', lane)} is out of reach: within the search range, the "
             f"attainable mean entropy is {least:.4g} to {most:.4g}"
         )
-    solution = solve(mdp, alpha)
+    solution = solve_as(plan, mdp, alpha)
     return Tuned(alpha, mean_entropy(solution, weights), attainable, solution)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _search(
-    mdp: MDP, target: Array, weights: Array, low: Array, high: Array
+    plan: Plan, mdp: MDP, target: Array, weights: Array, low: Array, high: Array
 ) -> tuple[Array, Array]:
     def scan(low: Array, high: Array, points: int) -> tuple[tuple[Array, Array], Array, Array]:
         """The first step of a grid in log α on which the target is met, and where on it."""
         grid = jnp.linspace(low, high, points, dtype=target.dtype)
-        entropy = mean_entropy(solve(mdp, jnp.exp(grid)), weights)
+        entropy = mean_entropy(solve_as(plan, mdp, jnp.exp(grid)), weights)
         grid, excess = jnp.broadcast_arrays(grid, entropy - target)
         excess = jnp.where(jnp.abs(excess) <= 8 * jnp.finfo(target.dtype).eps, 0, excess)
         crosses = jnp.sign(excess[:-1]) * jnp.sign(excess[1:]) <= 0

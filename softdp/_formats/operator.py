@@ -35,6 +35,7 @@ class Operator(Format):
     terms: int | None = static(default=None, kw_only=True)
     choose: Callable[[Any, Array], Any] | None = static(default=None, kw_only=True)
     draw: Callable[[Any, Array, Array, Array], Array] | None = static(default=None, kw_only=True)
+    _work: float = static(default=2.0, kw_only=True, repr=False)  # `cost` for each entry
     _scale: Array | None = dataclasses.field(default=None, kw_only=True, repr=False)  # of the rows
 
     def batch_shape(self, states: int, actions: int) -> tuple[int, ...]:
@@ -74,7 +75,7 @@ class Operator(Format):
 
     def cost(self, lanes: int) -> float:
         assert self._scale is not None
-        return self._scale.size * 2.0
+        return self._scale.size * self._work
 
     def sample(self, key: Array, state: Array, action: Array) -> Array:
         if self.draw is None:

@@ -1,0 +1,171 @@
+"""Transitions from a step function: tabulated if they fit, otherwise recomputed in chunks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from softdp._arrays import Array, float_type, stored, take
+from softdp._formats.base import Format
+from softdp._formats.operator import Operator
+from softdp._formats.ragged import from_csr
+from softdp._formats.sparse import Sparse
+
+Step = Callable[[Any, Array, Array, Array], tuple[Array, Array, Array]]
+
+CHUNK = 2**20  # outcomes evaluated at a time
+ENTRY_BYTES = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Events:
+    """A step function and its sizes. Equal ones share compiled programs.
+
+    Calling it is the `expect` of an `Operator` whose params are (params, chosen actions or None).
+    """
+
+    step: Step
+    states: int
+    actions: int
+    events: int
+
+    def outcomes(self, params: Any, state: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """For one state and `[A]` actions: `[A, E]` successors, rewards and probabilities."""
+
+        def one(action: Array, event: Array) -> tuple[Array, ...]:
+            outcome = self.step(params, state, action, event)
+            if not isinstance(outcome, Sequence) or [np.shape(x) for x in outcome] != [()] * 3:
+                raise ValueError("step must return three scalars: (next_state, reward, prob)")
+            if not jnp.issubdtype(jnp.result_type(outcome[0]), jnp.integer):
+                raise ValueError("step must return an integer next_state")
+            return tuple(map(jnp.asarray, outcome))
+
+        events = jnp.arange(self.events, dtype=np.int32)
+        return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(actions, events)  # type: ignore[return-value]
+
+    def rows(
+        self, params: Any, state: Array, actions: Array | None = None
+    ) -> tuple[Array, Array, Array]:
+        """`[A, E]` successors and probabilities, and `[A]` expected rewards.
+
+        A bad outcome gets probability NaN, which the model refuses unless the row is ignored.
+        """
+        if actions is None:
+            actions = jnp.arange(self.actions, dtype=np.int32)
+        successors, rewards, probs = self.outcomes(params, state, actions)
+        dtype = float_type(probs, rewards)
+        probs, rewards = probs.astype(dtype), rewards.astype(dtype)
+        paid = stored(probs * jnp.where((probs == 0) & ~jnp.isfinite(rewards), 0, rewards)).sum(-1)
+        paid = jnp.where(rewards[:, 0] == -jnp.inf, jnp.where(paid == 0, -jnp.inf, paid), paid)
+        inside = (successors >= 0) & (successors < self.states)
+        probs = jnp.where((inside & (probs > 0)) | (probs == 0), probs, jnp.nan)
+        return jnp.where(inside, successors, 0).astype(np.int32), probs, paid
+
+    @property
+    def chunk(self) -> int:
+        """States at a time."""
+        return min(self.states, max(1, CHUNK // (self.actions * self.events)))
+
+    def _chunks(self) -> np.ndarray:
+        """`[N, chunk]` states, the last one repeated to fill the last chunk."""
+        count = -(-self.states // self.chunk) * self.chunk
+        return np.minimum(np.arange(count, dtype=np.int32), self.states - 1).reshape(-1, self.chunk)
+
+    def _map_states(self, function: Callable[[Array], Array]) -> Array:
+        results = lax.map(jax.checkpoint(jax.vmap(function)), self._chunks())
+        return results.reshape(-1, *results.shape[2:])[: self.states]
+
+    def __call__(self, params: tuple[Any, Array | None], value: Array) -> Array:
+        def expect(state: Array) -> Array:
+            chosen = None if params[1] is None else params[1][state][None]
+            successors, probs, _ = self.rows(params[0], state, chosen)
+            return stored(probs * take(value, successors)).sum(-1)
+
+        return self._map_states(expect)
+
+    def operator(self, params: Any) -> tuple[Format, Array]:
+        """Matrix-free transitions, and the expected rewards."""
+        transitions = Operator(
+            self,
+            (params, None),
+            terms=self.events,
+            choose=_choose,
+            draw=_Draw(self),
+            _work=2.0 * self.events,
+        )
+        return transitions, _rewards(self, params)
+
+    def table(self, params: Any, room: float) -> tuple[Format, Array] | None:
+        """Tabulated transitions and the expected rewards, if the table fits in `room` bytes."""
+        from scipy import sparse
+
+        pairs = self.states * self.actions
+        sample = np.linspace(0, self.states - 1, self.chunk).astype(np.int32)
+        evaluated = _evaluate(self, params, sample)
+        if isinstance(evaluated[1], jax.core.Tracer):  # traced rows cannot be merged
+            if pairs * self.events * ENTRY_BYTES > min(room, 2**28):
+                return None
+            successors, probs, rewards, _ = _evaluate(self, params, np.arange(self.states, dtype="i4"))
+            return Sparse(successors, probs), rewards
+        if self._merged(evaluated)[0].nnz * ENTRY_BYTES * self.states / self.chunk > room:
+            return None
+
+        pieces, size = [], 0
+        with ThreadPoolExecutor(1) as host:  # merges one chunk while the next is evaluated
+            for states in self._chunks():
+                pieces.append(host.submit(self._merged, _evaluate(self, params, states)))
+                if len(pieces) > 2:
+                    size += pieces[-3].result()[0].nnz * ENTRY_BYTES
+                if size > room:
+                    return None
+        matrices, rewards = zip(*(piece.result() for piece in pieces), strict=True)
+        matrix = sparse.vstack(matrices, format="csr")
+        matrix.resize(pairs, self.states)
+        return from_csr(matrix, self.actions), np.concatenate(rewards)[: self.states]
+
+    def _merged(self, evaluated: tuple[Array, ...]) -> tuple[Any, np.ndarray]:
+        """A chunk as a CSR matrix without repeated successors, and its rewards."""
+        from scipy import sparse
+
+        successors, probs, rewards, starts = map(np.asarray, evaluated)
+        # Neighbouring events often agree, and merging those first leaves little to sort.
+        first = np.flatnonzero(starts)
+        bounds = np.searchsorted(first, np.arange(rewards.size + 1) * self.events).astype(np.int32)
+        entries = np.add.reduceat(probs.ravel(), first), successors.ravel()[first], bounds
+        matrix = sparse.csr_array(entries, shape=(rewards.size, self.states))
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+        return matrix, rewards
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(model: Events, params: Any, states: Array) -> tuple[Array, ...]:
+    """The rows of some states, and which outcomes start a run of equal successors."""
+    successors, probs, rewards = jax.vmap(lambda state: model.rows(params, state))(states)
+    successors = stored(successors)
+    previous = lax.pad(successors, np.int32(-1), [(0, 0, 0), (0, 0, 0), (1, -1, 0)])
+    return successors, probs, rewards, successors != previous
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rewards(model: Events, params: Any) -> Array:
+    return model._map_states(lambda state: model.rows(params, state)[2])
+
+
+def _choose(params: tuple[Any, None], action: Array) -> tuple[Any, Array]:
+    return params[0], action
+
+
+@dataclasses.dataclass(frozen=True)
+class _Draw:
+    model: Events
+
+    def __call__(self, params: tuple, key: Array, state: Array, action: Array) -> Array:
+        successors, probs, _ = self.model.rows(params[0], state, action[None])
+        return jax.random.choice(key, successors[0], p=probs[0])

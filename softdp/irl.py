@@ -1,0 +1,226 @@
+"""Maximum causal entropy inverse reinforcement learning.
+
+It maximises Σ count(s, a) log π(a|s), where π is the soft-optimal policy for the rewards. At α = 1
+that is also the nested fixed point estimator of a dynamic discrete choice model.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from softdp._arrays import Array, as_array, namespace, record, widen
+from softdp._checks import Checks, count
+from softdp._mdp import MDP, parts_of
+from softdp._simulate import Trajectory
+from softdp._solution import Solution
+from softdp._solve import plan_for, solve_as
+from softdp._solvers.task import Plan
+
+__all__ = ["Fit", "counts", "fit", "log_likelihood"]
+
+_LBFGS = optax.lbfgs()
+
+
+@record
+class Fit:
+    """The result of `fit`.
+
+    Attributes:
+        params: the estimate.
+        log_likelihood: Σ count · log π there.
+        converged: whether `gradient_norm` fell to the tolerance.
+        gradient_norm: the largest entry of the mean log-likelihood's gradient, with each
+            parameter measured by its effect on rewards/α, so that its unit does not matter.
+        steps: optimiser steps taken.
+        solution: the model solved at `params`.
+        optimizer_state: with `params` and `solution.value`, what `fit` needs to carry on.
+    """
+
+    params: Any
+    log_likelihood: Array
+    converged: Array
+    gradient_norm: Array
+    steps: Array
+    solution: Solution
+    optimizer_state: Any
+
+
+def counts(mdp: MDP, trajectories: Any) -> Array:
+    """How often each action was taken in each state: `[S, A]`, or `[T, S, A]` with a horizon.
+
+    Args:
+        trajectories: a `Trajectory`, or a list of `(states, actions)` sequences of any lengths.
+    """
+    parts_of(mdp)
+    if isinstance(trajectories, Trajectory):
+        episodes = [(trajectories.states, trajectories.actions, trajectories.alive)]
+    else:
+        episodes = [(states, actions, True) for states, actions in trajectories]
+    checks, columns = Checks(), []
+    for number, (states, actions, alive) in enumerate(episodes):
+        states, actions = as_array("states", states), as_array("actions", actions)
+        integers = states.size == 0 or {states.dtype.kind, actions.dtype.kind} <= set("iu")
+        if states.shape != actions.shape or states.ndim == 0 or not integers:
+            raise ValueError(f"trajectory {number} needs integer states and actions of one length")
+        time = np.arange(states.shape[-1]) * (mdp.horizon is not None)
+        xp = namespace(states, actions, alive)
+        *index, alive = xp.broadcast_arrays(time, states, actions, alive)
+        sizes = {"time": mdp.horizon or 1, "states": mdp.num_states, "actions": mdp.num_actions}
+        for (name, size), x in zip(sizes.items(), index, strict=True):
+            bad = alive & ((x < 0) | (x >= size))
+            checks.refuse(f"trajectory {number}: {name}", bad, x, f"is {{}}, outside [0, {size})", x.ndim)
+        columns.append(xp.stack([*index, alive]).reshape(4, -1).astype(np.int32))
+    if not columns:
+        raise ValueError("there are no trajectories")
+    *index, alive = namespace(*columns).concatenate(columns, 1)
+    table = jnp.zeros(tuple(sizes.values()), mdp.dtype).at[tuple(index)].add(alive.astype(mdp.dtype))
+    table = jnp.where(checks.valid, table, jnp.nan)
+    return table[0] if mdp.horizon is None else table
+
+
+def log_likelihood(solution: Solution, counts: Array) -> Array:
+    """Σ count · log π, per lane."""
+    terms = counts * jnp.where(counts == 0, 0, solution.log_policy)
+    return terms.sum(range(solution.status.ndim, terms.ndim))
+
+
+def fit(
+    mdp: MDP,
+    reward_fn: Callable[[Any], Array],
+    params: Any,
+    data: Any,
+    *,
+    alpha: Any = 1.0,
+    optimizer: optax.GradientTransformation = _LBFGS,
+    max_steps: int = 1000,
+    tol: float | None = None,
+    init: Any = None,
+    optimizer_state: Any = None,
+) -> Fit:
+    """Find the parameters under which the observed choices are likeliest.
+
+    Each solve starts from the values of the one before. Check `converged` in the result.
+
+    Args:
+        mdp: one model. Its rewards are replaced, but what it forbids stays forbidden.
+        reward_fn: `params -> [S, A]` rewards.
+        params: the starting point, any pytree of floats.
+        data: an array of counts, shaped as `counts` gives them, or anything that `counts` takes.
+        alpha: the temperature, > 0.
+        optimizer: any optax optimiser; L-BFGS by default.
+        tol: for `Fit.gradient_norm`; by default 1e-8 in float64 and 1e-4 in float32.
+        init, optimizer_state: a warm start for the values and the optimiser.
+    """
+    plan, checks = plan_for(parts_of(mdp), "auto"), Checks()
+    alpha = checks.alpha(alpha, mdp.dtype).astype(mdp.dtype)
+    if mdp.batch_shape or alpha.ndim:
+        raise ValueError("fit takes one model and one alpha; use jax.vmap for a batch")
+    checks.refuse("alpha", alpha == 0, alpha, "is 0, but a likelihood needs a soft policy")
+    if tol is not None and not tol > 0:
+        raise ValueError(f"tol must be positive, got {tol}")
+    observed = _observed(checks, mdp, data)
+    params = jax.tree.map(lambda x: jnp.asarray(x, mdp.dtype), params)
+    if (shape := jnp.shape(rewards := reward_fn(params))) != observed.shape[-2:]:
+        raise ValueError(f"reward_fn must return shape {observed.shape[-2:]}, got {shape}")
+    mdp.replace(rewards=rewards)  # raises if the starting rewards are invalid
+    optimizer_state = optimizer.init(params) if optimizer_state is None else optimizer_state
+    value = jnp.zeros(observed.shape[:-1], mdp.dtype) + (0 if init is None else init)
+    limits = count("max_steps", max_steps, 0), tol or (1e-8 if mdp.dtype == np.float64 else 1e-4)
+    alpha = namespace(alpha, checks.valid).where(checks.valid, alpha, np.nan).astype(mdp.dtype)
+    start = params, optimizer_state, value
+    return _fit(plan, reward_fn, optimizer, mdp, alpha, observed, start, *limits)
+
+
+def _observed(checks: Checks, mdp: MDP, data: Any) -> Array:
+    """Checked counts. Choices in terminal states are no choices, and are dropped."""
+    observed = as_array("data", data if hasattr(data, "shape") else counts(mdp, data))
+    shape = (mdp.horizon, mdp.num_states, mdp.num_actions)[mdp.horizon is None :]
+    if observed.shape != shape:
+        raise ValueError(f"data, as counts, must have shape {shape}, got {observed.shape}")
+    observed = checks.within("data", widen(observed, mdp.dtype), 0, 1e30, "a count", len(shape))
+    observed = observed * ~as_array("terminal", mdp.terminal)[:, None]
+    forbidden = (observed > 0) & ~as_array("action_mask", mdp.action_mask)
+    checks.refuse("data", forbidden, observed, "is {}, but that action is forbidden", len(shape))
+    checks.refuse("data", observed.sum() == 0, observed.sum(), "holds no choices")
+    return observed.astype(mdp.dtype)
+
+
+class _State(NamedTuple):
+    params: Any
+    optimizer: Any
+    solution: Solution
+    gradient_norm: Array
+    steps: Array
+    running: Array
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _fit(
+    plan: Plan,
+    reward_fn: Callable[[Any], Array],
+    optimizer: optax.GradientTransformation,
+    mdp: MDP,
+    alpha: Array,
+    observed: Array,
+    start: tuple,
+    max_steps: Array,
+    tol: Array,
+) -> Fit:
+    @jax.jit
+    def loss(params: Any, value: Array) -> tuple[Array, Solution]:
+        solution = solve_as(plan, mdp.replace(rewards=reward_fn(params)), alpha, init=value)
+        return -log_likelihood(solution, observed) / observed.sum(), solution
+
+    def step(state: _State) -> _State:
+        params, value = state.params, state.solution.value
+        (level, solution), grad = jax.value_and_grad(loss, has_aux=True)(params, value)
+        size = _scaled_norm(reward_fn, params, grad) * alpha
+        running = (size > tol) & (state.steps < max_steps)
+
+        def move() -> tuple[Any, Any]:
+            updates, after = optax.with_extra_args_support(optimizer).update(
+                grad,
+                state.optimizer,
+                params,
+                value=level,
+                grad=grad,
+                value_fn=lambda trial: loss(trial, solution.value)[0],
+            )
+            return optax.apply_updates(params, updates), after
+
+        moved = lax.cond(running, move, lambda: (params, state.optimizer))
+        return _State(*moved, solution, size, state.steps + running, running)
+
+    params, optimizer_state, value = start
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(loss, params, value)[1])
+    blank = Solution(**{**vars(blank), "value": value})
+    first = _State(params, optimizer_state, blank, alpha, jnp.int32(0), jnp.array(True))
+    last = lax.while_loop(lambda state: state.running, step, first)
+    return Fit(
+        params=last.params,
+        log_likelihood=log_likelihood(last.solution, observed),
+        converged=last.gradient_norm <= tol,
+        gradient_norm=last.gradient_norm,
+        steps=last.steps,
+        solution=last.solution,
+        optimizer_state=last.optimizer,
+    )
+
+
+def _scaled_norm(reward_fn: Callable[[Any], Array], params: Any, grad: Any) -> Array:
+    """max|gradient|, with each entry divided by the root mean square of ∂rewards/∂parameter."""
+    rewards, pull_back = jax.vjp(reward_fn, params)
+    probes = jax.random.normal(jax.random.key(0), (8, *rewards.shape), rewards.dtype)
+    (effects,) = jax.vmap(pull_back)(jnp.where(jnp.isfinite(rewards), probes, 0))
+
+    def scaled(gradient: Array, effect: Array) -> Array:
+        unit = jnp.sqrt(jnp.mean(effect**2, 0) / rewards.size)
+        return jnp.abs(gradient / jnp.where(unit > 0, unit, 1)).max(initial=0)
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(scaled, grad, effects))).max().astype(rewards.dtype)

@@ -1,0 +1,198 @@
+"""Standard models. Every argument but a key has a default, and gives a plain `MDP`."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from softdp._arrays import Array, as_array, namespace
+from softdp._checks import count, require_memory
+from softdp._formats.sparse import Sparse
+from softdp._formats.structured import with_exogenous
+from softdp._inventory import inventory
+from softdp._mdp import MDP
+
+__all__ = ["forest", "gambler", "garnet", "gridworld", "inventory", "replacement", "savings"]
+
+ROOMS = """
+S....#.....
+.....#.....
+...........
+.....#.....
+.....#.XXX.
+#.####.....
+.....###.##
+.....#.....
+..X..#.....
+...........
+.....#....G
+"""
+MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
+
+
+def _room_for(*shape: int) -> None:
+    size = 32.0 * np.prod(shape, dtype=float)
+    require_memory(size, f"a Sparse table of shape {shape}", "Try from_events or an Operator.")
+
+
+def garnet(
+    key: Array, states: int = 100, actions: int = 4, branching: int = 3, discount: Any = 0.99
+) -> MDP:
+    """A random model: `branching` uniform successors a pair, and rewards uniform on [0, 1).
+
+    Use `jax.vmap` over keys for a batch.
+    """
+    shape = count("states", states), count("actions", actions), count("branching", branching)
+    _room_for(*shape)
+    keys = jax.random.split(key, 3)
+    probs = jax.random.exponential(keys[0], shape) + 1e-30
+    successors = jax.random.randint(keys[1], shape, 0, states, np.int32)
+    transitions = Sparse(successors, probs / probs.sum(-1, keepdims=True))
+    return MDP(transitions, jax.random.uniform(keys[2], shape[:2]), discount)
+
+
+def gridworld(
+    layout: str | Sequence[str] = ROOMS,
+    discount: Any = 0.99,
+    *,
+    slip: Any = 0.0,
+    step_reward: Any = -1.0,
+    rewards: Mapping[str, float] | None = None,
+    terminals: str = "GHX",
+) -> MDP:
+    """A walk on a text map. The state is row · width + column; the moves are up, right, down, left.
+
+    `#` is a wall, `S` a start, `.`, `F` and a space are floor. Walking into a wall or off the map
+    stays put. Walls are terminal states that cannot be reached.
+
+    Args:
+        layout: the rows, as a list or as lines. Blank lines and common indentation are dropped.
+        slip: the chance of going to one side or the other instead.
+        step_reward: paid for every move.
+        rewards: paid in addition on entering a cell, by its character. By default, the goal `G`
+            pays 0, the hole `H` 0, and the trap `X` −100.
+        terminals: the characters that end the episode.
+    """
+    cells = grid_cells(layout)
+    paid = {"X": -100.0, **(rewards or {})}
+    if unknown := set(cells.ravel().tolist()) - set("#S.F GH" + terminals) - set(paid):
+        raise ValueError(f"the map holds {sorted(unknown)}; give them a reward or make them terminal")
+    (height, width), flat = cells.shape, cells.ravel()
+    state = np.arange(flat.size)[:, None]
+    down, right = np.array(list(MOVES.values())).T
+    target = (state // width + down).clip(0, height - 1) * width
+    target += (state % width + right).clip(0, width - 1)
+    target = np.where(flat[target] == "#", state, target)
+    successors = target[:, [[a, (a + 1) % 4, a - 1] for a in range(4)]]
+    slip = as_array("slip", slip)
+    chances = namespace(slip).stack([1 - slip, slip / 2, slip / 2])
+    bonus = np.array([paid.get(cell, 0.0) for cell in flat])[successors]
+    bonus[successors == state[..., None]] = 0
+    starts = flat == "S"
+    return MDP(
+        Sparse(successors, chances * np.ones(successors.shape)),
+        step_reward + (chances * bonus).sum(-1),
+        discount,
+        terminal=np.isin(flat, ["#", *terminals]),
+        initial=starts / starts.sum() if starts.any() else None,
+        action_names=MOVES,
+    )
+
+
+def grid_cells(layout: str | Sequence[str] = ROOMS) -> np.ndarray:
+    """A text map as a `[height, width]` array of characters."""
+    text = layout if isinstance(layout, str) else "\n".join(layout)
+    lines = textwrap.dedent("\n".join(text.splitlines())).splitlines()
+    rows = [line.rstrip() for line in lines if line.strip()]
+    if not rows:
+        raise ValueError("the map is empty")
+    for number, row in enumerate(rows):
+        if len(row) != len(rows[0]):
+            raise ValueError(f"row {number} of the map has {len(row)} cells, row 0 {len(rows[0])}")
+    return np.array([list(row) for row in rows])
+
+
+def forest(
+    states: int = 3, discount: Any = 0.9, *, fire: Any = 0.1, mature: Any = 4.0, timber: Any = 2.0
+) -> MDP:
+    """Wait or cut a forest that may burn down; pymdptoolbox's example.
+
+    Waiting pays `mature` at the greatest age. Cutting pays `timber` there, 0 at age 0, else 1.
+    """
+    _room_for(count("states", states, 2), 2, 2)
+    age = np.arange(states)[:, None]
+    successors = np.minimum(age + 1, states - 1)[..., None] * np.array([[1, 0], [0, 0]])
+    probs = np.array([[1, 0], [1, 0]]) + fire * np.array([[-1, 1], [0, 0]])
+    oldest = mature * np.array([1, 0]) + timber * np.array([0, 1])
+    rewards = (age == states - 1) * oldest + (age % (states - 1) > 0) * np.array([0.0, 1.0])
+    transitions = Sparse(successors, probs * np.ones(successors.shape))
+    return MDP(transitions, rewards, discount, action_names=("wait", "cut"))
+
+
+def replacement(
+    states: int = 90,
+    discount: Any = 0.9999,
+    *,
+    cost: Any = 10.0,
+    wear: Any = 0.2,
+    increments: Any = (0.39, 0.6, 0.01),
+) -> MDP:
+    """Keep a wearing machine, for `wear` · age/states a step, or replace it, for `cost`.
+
+    The age then grows by j with chance `increments[j]`, from 0 after a replacement. At α = 1 this
+    is Rust's bus engine model.
+    """
+    increments = as_array("increments", increments)
+    _room_for(count("states", states), 2, len(increments))
+    kept = np.arange(states)[:, None] * np.array([1, 0])
+    successors = np.minimum(kept[..., None] + np.arange(len(increments)), states - 1)
+    rewards = -wear * kept / states - cost * np.array([0, 1])
+    transitions = Sparse(successors, increments * np.ones(successors.shape))
+    return MDP(transitions, rewards, discount, action_names=("keep", "replace"))
+
+
+def savings(
+    assets: int = 100,
+    incomes: int = 7,
+    discount: Any = 0.98,
+    *,
+    persistence: float = 0.95,
+    interest: float = 0.01,
+    structured: bool = False,
+) -> MDP:
+    """A household with log utility picks its next assets, from 0 to 12, under persistent income.
+
+    The state is assets · incomes + income. Log income lies in [−0.6, 0.6] and has shocks of
+    standard deviation 0.1. `structured` gives an `Operator`, which is smaller and faster.
+    """
+    shape = (count("assets", assets), count("incomes", incomes), assets)
+    _room_for(*shape, 1 if structured else incomes)
+    level, grid = np.linspace(-0.6, 0.6, incomes), np.linspace(0, 12, assets)
+    chain = np.exp(-np.square(np.subtract.outer(persistence * level, level)) / 0.02)
+    chain /= chain.sum(1, keepdims=True)
+    eaten = np.subtract.outer(np.add.outer((1 + interest) * grid, np.exp(level)).ravel(), grid)
+    rewards = np.log(eaten, out=np.full_like(eaten, -np.inf), where=eaten > 0)
+    moves = np.broadcast_to(np.arange(assets, dtype=np.int32), shape)
+    if structured:
+        return MDP(with_exogenous(moves, chain), rewards, discount)
+    successors = moves[..., None] * incomes + np.arange(incomes, dtype=np.int32)
+    probs = np.broadcast_to(chain[:, None], successors.shape)
+    table = (x.reshape(-1, assets, incomes) for x in (successors, probs))
+    return MDP(Sparse(*table), rewards, discount)
+
+
+def gambler(goal: int = 100, discount: Any = 1.0, *, win: Any = 0.4) -> MDP:
+    """Bet on coin flips until the capital is 0, or `goal`, which pays 1. Action a stakes a + 1."""
+    _room_for(count("goal", goal, 2) + 1, goal // 2, 2)
+    capital, stake = np.arange(goal + 1)[:, None], np.arange(1, goal // 2 + 1)
+    successors = (capital[..., None] + stake[:, None] * np.array([1, -1])).clip(0, goal)
+    probs = np.array([0, 1]) + win * np.array([1, -1])
+    return MDP(
+        Sparse(successors, probs * np.ones(successors.shape)),
+        win * (capital + stake == goal) * 1.0,
+        discount,
+        action_mask=stake <= np.minimum(capital, goal - capital),
+        terminal=capital[:, 0] % goal == 0,
+    )
