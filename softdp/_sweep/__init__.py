@@ -1,0 +1,143 @@
+"""`sweep`: a labelled grid of solves, in chunks, on every device, and resumable."""
+
+import functools
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from tqdm import tqdm
+
+from softdp import __version__
+from softdp._checks import count, require_memory
+from softdp._mdp import MDP
+from softdp._solution import Status
+from softdp._solve import lane_options
+from softdp._sweep import hosts
+from softdp._sweep import store as disk
+from softdp._sweep.chunks import chunk_shape, solve_chunk
+from softdp._sweep.fingerprint import fingerprint
+from softdp._sweep.grid import PENDING, Grid, Region
+
+
+def sweep(
+    model: MDP | Callable[..., MDP],
+    *,
+    alpha: Any,
+    discount: Any = None,
+    tol: float | None = None,
+    fields: Iterable[str] = (),
+    store: str | os.PathLike | None = None,
+    max_iter: int | None = None,
+    chunk: int | None = None,
+    progress: bool | None = None,
+    **axes: Any,
+) -> xr.Dataset:
+    """Solve every combination of temperatures, discounts and arguments of a model function.
+
+    The result has `value`, `start_value`, `mean_entropy`, `error_bound`, `iterations` and
+    `status`. Its axes are `alpha`, `discount`, then `axes`; `value` ends with `state`. A scalar
+    gives no axis. A lane that fails is NaN, keeps its `Status`, and is counted in a warning.
+
+    Args:
+        model: an `MDP`, or a function that makes one from `axes`, passed as keyword scalars.
+        discount: replaces the model's own.
+        tol, max_iter: as for `solve`.
+        fields: "q" and "policy", if wanted.
+        store: a folder that receives each finished chunk, in the Zarr format. The same call
+            resumes there, and the result is read from it on demand.
+        chunk: the most lanes to solve at once. By default it follows the device's memory.
+        progress: whether to show a bar. By default, on a terminal once the sweep takes a second.
+
+    Raises:
+        ValueError: for bad input, or a store that holds anything else, which is left untouched.
+    """
+    grid = Grid(model, alpha, discount, fields, axes)
+    if np.ndim(tol):
+        raise ValueError("tol must be one number")
+    tol = None if tol is None else float(tol)
+    max_iter = None if max_iter is None else count("max_iter", max_iter)
+    lane_options(grid.first, 0.0, tol=tol)
+    most = None if chunk is None else count("chunk", chunk)
+    shape = tuple(hosts.from_leader(lambda: chunk_shape(grid, store is not None, most)))
+    attrs = {"softdp_version": __version__} | ({} if tol is None else {"tol": tol})
+    if store is not None or hosts.several():
+        identity = fingerprint(grid, tol, max_iter)
+    if hosts.several():
+        hosts.require_same(json.dumps([identity, store is None]))
+    solved = functools.partial(_solved, grid, tol, max_iter, progress)
+
+    if store is None:
+        dataset = _in_memory(grid, solved(shape, []), attrs)
+    else:
+        if "://" in str(store):
+            raise ValueError(f"store must be a local or mounted folder, got {store}")
+        path = Path(store).expanduser().absolute()
+        shape, done = hosts.from_leader(lambda: disk.prepare(path, grid, shape, attrs, identity))
+        for region, results in solved(tuple(shape), done):
+            hosts.from_leader(functools.partial(disk.write, path, region, results))
+        dataset = disk.read(path)
+    dataset = dataset.isel(grid.selection)
+    if failed := failures(dataset):
+        warnings.warn(failed, RuntimeWarning, stacklevel=2)
+    return dataset
+
+
+def failures(dataset: xr.Dataset) -> str:
+    """A sentence on the lanes that have not converged; empty if all have."""
+    status = dataset["status"].compute()
+    codes, counts = np.unique(status.values[status.values != 0], return_counts=True)
+    if not counts.size:
+        return ""
+    names = ["PENDING" if code == PENDING else Status(code).name for code in codes]
+    causes = ", ".join(f"{n:,} {name}" for n, name in zip(counts, names, strict=True))
+    first = status[tuple(np.argwhere(status.values != 0)[0])]
+    where = ", ".join(f"{name}={x.item()}" for name, x in first.coords.items())
+    return f"{counts.sum():,} of {status.size:,} lanes failed ({causes}), the first at {where}"
+
+
+def _solved(
+    grid: Grid,
+    tol: float | None,
+    max_iter: int | None,
+    progress: bool | None,
+    chunk: tuple[int, ...],
+    done: list[list[int]],
+) -> Iterator[tuple[Region, dict[str, np.ndarray]]]:
+    """Solve each chunk whose first index is not in `done`."""
+    finished = set(map(tuple, done))
+    lanes = np.minimum(chunk, np.subtract(grid.shape, np.reshape(done, (-1, len(chunk)))))
+    with tqdm(
+        total=math.prod(grid.shape),
+        initial=int(lanes.prod(1).sum()),
+        unit=" lanes",
+        disable=True if jax.process_index() else None if progress is None else not progress,
+        delay=0 if progress else 1,
+    ) as bar:
+        for point in grid.points():
+            mdp = None
+            for region in grid.regions(point, chunk):
+                if tuple(part.start for part in region) not in finished:
+                    mdp = mdp or grid.model(point)
+                    yield region, solve_chunk(grid, mdp, region, chunk, tol, max_iter)
+                    bar.update(math.prod(part.stop - part.start for part in region))
+
+
+def _in_memory(
+    grid: Grid, chunks: Iterator[tuple[Region, dict[str, np.ndarray]]], attrs: dict[str, Any]
+) -> xr.Dataset:
+    what = f"the result, for {math.prod(grid.shape):,} lanes,"
+    require_memory(grid.nbytes(), what, "Pass store= to keep it on disk.")
+    variables = grid.variables()
+    arrays = {name: np.empty(x.shape, x.dtype) for name, x in variables.items()}
+    for region, results in chunks:
+        for name, x in results.items():
+            arrays[name][region] = x
+    data = {name: (x.dims, arrays[name], x.attrs) for name, x in variables.items()}
+    return xr.Dataset(data, grid.coords(), attrs)

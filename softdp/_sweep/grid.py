@@ -1,0 +1,195 @@
+"""The grid of a sweep: its axes, the model at each point, and the layout of the result."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from softdp._arrays import as_array
+from softdp._checks import Checks
+from softdp._mdp import MDP
+from softdp._solution import Status
+
+PENDING = -1  # the status of a lane that has not been solved yet
+FIELDS = ("q", "policy")
+TITLES = {
+    "value": "value",
+    "q": "action value",
+    "policy": "probability of the action",
+    "start_value": "value of the start distribution",
+    "mean_entropy": "mean policy entropy over non-terminal states (nats)",
+    "error_bound": "bound on the largest error of the value",
+    "iterations": "Bellman backups",
+    "status": "why the solver stopped",
+}
+
+Region = tuple[slice, ...]  # one slice for each axis of the grid
+
+
+class Variable(NamedTuple):
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fill: float
+    attrs: dict[str, Any]
+
+
+class Grid:
+    """The axes are α, the discount, then the model's arguments. A scalar is an axis of one point.
+
+    Temperatures that are out of order are held sorted, because neighbours are cheap to solve
+    together; `selection` leads back to the axes as they were given.
+    """
+
+    def __init__(
+        self, model: Any, alpha: Any, discount: Any, fields: Iterable[str], axes: dict[str, Any]
+    ) -> None:
+        fields = {fields} if isinstance(fields, str) else set(fields)
+        if unknown := fields - set(TITLES):
+            raise ValueError(f"fields may hold 'q' and 'policy', got {sorted(unknown)}")
+        self.fields = tuple(name for name in FIELDS if name in fields)
+        if taken := set(axes) & {*TITLES, "state", "action", "time"}:
+            raise ValueError(f"{min(taken)!r} names a part of the result; rename that argument")
+        self._function, axes = _as_function(model, axes)
+        self._arguments = {name: _scalars(name, values) for name, values in axes.items()}
+        self.sweeps_discount = discount is not None
+        alphas = _numbers("alpha", alpha)
+        if discount is not None:
+            discounts = _numbers("discount", discount)
+            Checks().within("discount", discounts, 0, 1, "in [0, 1]", 0)
+        self.first = self._build((0,) * len(axes))
+        Checks().alpha(alphas, self.first.dtype)
+
+        given = {"alpha": alpha, "discount": discount, **axes}
+        self.selection: dict[str, Any] = {name: 0 for name, x in given.items() if np.ndim(x) == 0}
+        steps = np.diff(alphas)
+        if (steps > 0).any() and (steps < 0).any():
+            order = np.argsort(alphas, kind="stable")
+            alphas, self.selection["alpha"] = alphas[order], np.argsort(order)
+        self.axes = {"alpha": alphas} | ({} if discount is None else {"discount": discounts})
+        self.axes |= {name: _labels(values) for name, values in self._arguments.items()}
+        self.selection = {name: x for name, x in self.selection.items() if name in self.axes}
+        self.shape = tuple(map(len, self.axes.values()))
+        self.rank = 1 + self.sweeps_discount  # the axes along which lanes share a model
+
+    def _build(self, point: tuple[int, ...]) -> MDP:
+        arguments = {
+            name: values[i]
+            for (name, values), i in zip(self._arguments.items(), point, strict=True)
+        }
+        try:
+            mdp = self._function(**arguments)
+        except Exception as error:
+            error.add_note(f"while building the model for {arguments}")
+            raise
+        if not isinstance(mdp, MDP):
+            raise TypeError(f"the model function must return an MDP, got {type(mdp).__name__}")
+        if mdp.batch_shape:
+            raise ValueError(f"the model function must return one model, not a batch: got {mdp}")
+        if any(point) and _outline(mdp) != _outline(self.first):
+            raise ValueError(
+                "every model of a sweep needs the same states, actions, horizon and precision, "
+                f"but {arguments} gives {mdp} and the first point {self.first}"
+            )
+        return mdp
+
+    def points(self) -> Iterator[tuple[int, ...]]:
+        """The index of each model along the model's own axes."""
+        return np.ndindex(self.shape[self.rank :])
+
+    def model(self, point: tuple[int, ...]) -> MDP:
+        return self._build(point) if any(point) else self.first
+
+    def regions(self, point: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[Region]:
+        """The chunks of one model."""
+        counts = [-(-size // step) for size, step in zip(self.shape, chunk, strict=False)]
+        for index in np.ndindex(*counts[: self.rank]):
+            yield tuple(
+                slice(i * step, min((i + 1) * step, size))
+                for i, step, size in zip(index + point, chunk, self.shape, strict=True)
+            )
+
+    def coords(self) -> dict[str, np.ndarray]:
+        mdp, coords = self.first, dict(self.axes)
+        if mdp.horizon is not None:
+            coords["time"] = np.arange(mdp.horizon)
+        coords["state"] = _labels(mdp.state_names or np.arange(mdp.num_states))
+        if self.fields:
+            coords["action"] = _labels(mdp.action_names or np.arange(mdp.num_actions))
+        return coords
+
+    def variables(self) -> dict[str, Variable]:
+        """In the order of writing: `status` comes last, so that it marks a finished chunk."""
+        sizes = {name: len(labels) for name, labels in self.coords().items()}
+        states = ("state",) if self.first.horizon is None else ("time", "state")
+
+        def variable(name: str, core: tuple[str, ...] = (), dtype: Any = None) -> Variable:
+            dims = (*self.axes, *core)
+            attrs: dict[str, Any] = {"long_name": TITLES[name]}
+            if name == "status":
+                attrs["flag_values"] = [PENDING, *map(int, Status)]
+                attrs["flag_meanings"] = " ".join(["PENDING", *Status.__members__])
+            shape = tuple(sizes[dim] for dim in dims)
+            fill = np.nan if dtype is None else PENDING
+            return Variable(dims, shape, np.dtype(dtype or self.first.dtype), fill, attrs)
+
+        return {
+            "value": variable("value", states),
+            **{name: variable(name, (*states, "action")) for name in self.fields},
+            **{name: variable(name) for name in ("start_value", "mean_entropy", "error_bound")},
+            **{name: variable(name, dtype=np.int32) for name in ("iterations", "status")},
+        }
+
+    def nbytes(self) -> int:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in self.variables().values())
+
+
+def _as_function(model: Any, axes: dict[str, Any]) -> tuple[Callable[..., MDP], dict[str, Any]]:
+    """An `MDP` is a function of its batch axes, which are named `batch_0` and so on."""
+    if not isinstance(model, MDP):
+        if not callable(model):
+            raise TypeError(f"model must be an MDP or a function, got {type(model).__name__}")
+        return model, axes
+    if axes:
+        raise ValueError(f"to sweep {', '.join(axes)}, the model must be a function, not an MDP")
+
+    def member(**index: int) -> MDP:
+        def part(x: jax.Array) -> jax.Array:
+            return x[tuple(min(i, n - 1) for i, n in zip(index.values(), x.shape, strict=False))]
+
+        return jax.tree.map(part, model) if index else model
+
+    return member, {f"batch_{axis}": range(n) for axis, n in enumerate(model.batch_shape)}
+
+
+def _outline(mdp: MDP) -> tuple:
+    sizes = mdp.num_states, mdp.num_actions, mdp.horizon
+    return *sizes, mdp.dtype, mdp.state_names, mdp.action_names
+
+
+def _axis(name: str, values: np.ndarray) -> np.ndarray:
+    if values.ndim > 1 or values.size == 0:
+        raise ValueError(f"{name} must be a scalar or a non-empty list, got shape {values.shape}")
+    return values.ravel()
+
+
+def _numbers(name: str, values: Any) -> np.ndarray:
+    return _axis(name, np.array(as_array(name, values), np.float64))
+
+
+def _scalars(name: str, values: Any) -> list[Any]:
+    items = [
+        x.item() if getattr(x, "shape", None) == () else x
+        for x in _axis(name, np.array(values, object))
+    ]
+    if not all(isinstance(x, str | int | float | None) for x in items):
+        raise ValueError(f"{name} must hold numbers or strings; bind other arguments with partial")
+    return items
+
+
+def _labels(values: Any) -> np.ndarray:
+    """Numbers as they are, and anything else as text."""
+    labels = np.asarray(values)
+    return labels if labels.dtype.kind in "biuf" else np.array([str(x) for x in values], object)

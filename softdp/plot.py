@@ -1,0 +1,168 @@
+"""Pictures of a sweep. Each function returns a matplotlib `Figure`; call its `savefig`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from softdp.problems import MOVES, ROOMS, grid_cells
+
+try:
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+except ImportError as error:
+    raise ImportError("plots need matplotlib: pip install 'softdp[plot]'") from error
+
+__all__ = ["curves", "grid"]
+
+LEGEND = 10  # the most curves that a legend names
+MOST_PANELS = 24
+
+
+def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None = None) -> Figure:
+    """Value and mean entropy against α, with one curve for each point of the other axes.
+
+    Args:
+        result: from `sweep`. Lanes that failed leave gaps.
+        states: the labels of states whose values to draw, in place of the start value.
+    """
+    result = _with_alpha_axis(result).sortby("alpha")
+    if unknown := [state for state in states if state not in result.indexes["state"]]:
+        raise ValueError(f"there is no state {unknown[0]!r}")
+    value = result["start_value"]
+    if len(states):
+        value = result["value"].sel(state=list(states)).isel(time=0, missing_dims="ignore")
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, gridspec_kw={"wspace": 0.06})
+    _draw_curves(panels[0], value, "value" if len(states) else "start value")
+    _draw_curves(panels[1], result["mean_entropy"], "mean policy entropy (nats)")
+    if title:
+        figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _draw_curves(panel: Any, data: xr.DataArray, label: str) -> None:
+    data = data.transpose(..., "alpha").compute()
+    alpha, points = data["alpha"].values, list(np.ndindex(data.shape[:-1]))
+    colours = colormaps["viridis"](np.linspace(0.2, 0.85, len(points)))
+    marker = "o" if len(alpha) <= 20 else None
+    lines = [
+        panel.plot(alpha, data.values[point], color=colour, linewidth=2, marker=marker)[0]
+        for point, colour in zip(points, colours, strict=True)
+    ]
+    if data.ndim > 1:
+        named = np.unique(np.linspace(0, len(points) - 1, LEGEND).round().astype(int))
+        names = [
+            ", ".join(f"{dim} = {_text(data[points[i]][dim].item())}" for dim in data.dims[:-1])
+            for i in named
+        ]
+        legend = panel.legend([lines[i] for i in named], names, frameon=False, fontsize="small")
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    positive = alpha[alpha > 0]
+    if len(positive) > 1 and positive[-1] > 20 * positive[0] and not _even(alpha):
+        if alpha[0] > 0:
+            panel.set_xscale("log")
+        else:
+            panel.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0])))
+            panel.set_xlim(0, alpha[-1] * 1.5)
+    panel.set(xlabel="temperature α", ylabel=label)
+    panel.grid(alpha=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+
+
+def grid(
+    result: xr.Dataset,
+    layout: str | Sequence[str] = ROOMS,
+    *,
+    alphas: Sequence[float] | None = None,
+    moves: Sequence[str] | None = None,
+    terminals: str = "GHX",
+    title: str | None = None,
+) -> Figure:
+    """The values of a grid world in colour and its policy in arrows, at several temperatures.
+
+    An arrow's length grows with the action's probability. With a horizon, the first step is drawn.
+
+    Args:
+        result: from `sweep` with `fields=["policy"]`. The state is row · width + column.
+        layout, terminals: as for `problems.gridworld`.
+        alphas: the nearest in the sweep are drawn; by default, up to four spread over it.
+        moves: "up", "right", "down" or "left" for each action. By default the names of the
+            actions, or that order if they have none.
+    """
+    if "policy" not in result:
+        raise ValueError("the arrows need the policy: sweep with fields=['policy']")
+    result = _with_alpha_axis(result).isel(time=0, missing_dims="ignore")
+    if others := [dim for dim in result["status"].dims if dim != "alpha"]:
+        raise ValueError(f"select one {others[0]} first, with result.sel({others[0]}=...)")
+    cells = grid_cells(layout)
+    if cells.size != result.sizes["state"]:
+        raise ValueError(
+            f"the map has {cells.size} cells, the model {result.sizes['state']} states"
+        )
+    if moves is None:
+        names = result["action"].values
+        moves = list(MOVES) if names.dtype.kind == "i" else names.tolist()
+    if len(moves) != result.sizes["action"] or not set(moves) <= set(MOVES):
+        raise ValueError(f"moves must give one of {', '.join(MOVES)} for each action")
+    swept = result["alpha"].values
+    if alphas is None:
+        chosen = np.argsort(swept)[np.unique(np.linspace(0, len(swept) - 1, 4).round().astype(int))]
+    else:
+        chosen = np.abs(np.subtract.outer(swept, alphas)).argmin(0)
+    if not 1 <= len(chosen) <= MOST_PANELS:
+        raise ValueError(f"a picture holds 1 to {MOST_PANELS} temperatures, got {len(chosen)}")
+
+    aspect = np.clip(cells.shape[0] / cells.shape[1], 0.3, 2)
+    columns = min(len(chosen), 4 if aspect > 0.5 else 2)
+    rows, width = -(-len(chosen) // columns), 3.0 if aspect > 0.5 else 5.0
+    size = (columns * width, rows * (width * aspect + 1) + 0.3 * bool(title))
+    figure = Figure(figsize=size, layout="compressed")
+    steps = np.array([MOVES[move] for move in moves])
+    for place, index in enumerate(chosen, 1):
+        panel = figure.add_subplot(rows, columns, place)
+        _draw_grid(panel, result.isel(alpha=index), cells, steps, terminals)
+    if title:
+        figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _draw_grid(
+    panel: Any, lane: xr.Dataset, cells: np.ndarray, steps: np.ndarray, terminals: str
+) -> None:
+    live = ~np.isin(cells, ["#", *terminals])
+    value = np.where(live, lane["value"].values.reshape(cells.shape), np.nan)
+    panel.imshow(cells == "#", cmap="Greys", vmin=-0.1, vmax=1.25)
+    image = panel.imshow(value, cmap="viridis")
+    if np.isfinite(value).any():
+        bar = panel.figure.colorbar(image, location="bottom", pad=0.03, shrink=0.9, label="value")
+        bar.ax.locator_params(nbins=4)
+        policy = lane["policy"].values.reshape(*cells.shape, -1)
+        row, column, action = np.nonzero(live[..., None] & (policy > 0.02))
+        down, right = 0.47 * np.sqrt(policy[row, column, action]) * steps[action].T
+        ink = np.where(image.norm(value[row, column]) > 0.55, "black", "white")
+        panel.quiver(
+            column, row, right, down, color=ink, angles="xy", scale_units="xy", scale=1,
+            units="x", width=0.055, headwidth=3.6, headlength=3, headaxislength=2.8,
+        )  # fmt: skip
+    for y, x in np.argwhere(~live & (cells != "#")):
+        size = min(14, 130 / cells.shape[1])
+        panel.text(x, y, cells[y, x], ha="center", va="center", size=size, parse_math=False)
+    failed = "" if lane["status"] == 0 else " (failed)"
+    panel.set(title=f"α = {lane['alpha'].item():.3g}{failed}", xticks=[], yticks=[])
+
+
+def _with_alpha_axis(result: xr.Dataset) -> xr.Dataset:
+    if not isinstance(result, xr.Dataset):
+        raise TypeError(f"expected the result of softdp.sweep, got {type(result).__name__}")
+    return result if "alpha" in result.dims else result.expand_dims("alpha")
+
+
+def _even(values: np.ndarray) -> bool:
+    return bool(np.allclose(np.diff(values), values[1] - values[0], rtol=1e-3, atol=0))
+
+
+def _text(label: Any) -> str:
+    return f"{label:g}" if isinstance(label, float) else str(label)
