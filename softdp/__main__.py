@@ -1,0 +1,5 @@
+"""`python -m softdp`."""
+
+from softdp._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,143 @@
+"""The commands' options."""
+
+import argparse
+import ast
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from softdp import __version__
+from softdp._cli.models import DISCOUNT, PROBLEMS
+
+MOST_POINTS = 10**7  # in one range
+MODEL = (
+    f"a Gymnasium id (Taxi-v4), a built-in problem ({', '.join(PROBLEMS)}), an .npz file, a .map "
+    "of a grid world, or a .csv table of state, action, next_state, probability, reward[, done]"
+)
+EXAMPLES = """examples:
+  softdp solve FrozenLake-v1 --set map_name=8x8 --alpha 0.01 --out values.csv
+  softdp sweep Taxi-v4 --alpha 0.001:10:4096
+  softdp sweep forest --discount 0.9,0.99 --vary fire=0:0.3:4 --out fires.zarr
+  softdp plot fires.zarr --out fires.svg
+  softdp plot gridworld --alpha 0,0.3,0.7
+
+exit status: 0 success, 1 a solve failed, 2 bad input or a file error, 130 interrupted"""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def parser() -> Parser:
+    style: dict[str, Any] = {
+        "epilog": EXAMPLES,
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+    }
+    top = Parser("softdp", description="Certified soft and hard Bellman solving.", **style)
+    top.add_argument("--version", action="version", version=f"softdp {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, model: str = MODEL) -> Any:
+        add = commands.add_parser(name, help=summary, description=summary, **style).add_argument
+        add("model", help=model)
+        return add
+
+    def shared(add: Any) -> None:
+        pair = {"action": "append", "default": [], "type": _setting, "metavar": "NAME=VALUE"}
+        add("--set", **pair, help="an argument of the problem or environment; may be repeated")
+        add("--tol", type=float, help="the error bound to reach (default: relative to the values)")
+        add("--max-iter", type=int, metavar="N", help="the most backups for one temperature")
+        add("--precision", choices=["float32", "float64"], help="default: float64 on a CPU")
+        add("--json", action="store_true", help="print one JSON object instead of the summary")
+        add("--overwrite", action="store_true", help="replace a table or picture that exists")
+        shown = "default: on a terminal, once the work takes a second"
+        add("--progress", action=argparse.BooleanOptionalAction, help=shown)
+
+    own = f"default: the model's own, or {DISCOUNT}"
+    add = command("solve", "Solve one model at one temperature.")
+    add("--alpha", type=float, default=0.0, help="the temperature (default: 0, the hard maximum)")
+    add("--discount", type=float, help=own)
+    add("-o", "--out", type=Path, metavar="CSV", help="write each state's value, action and policy")
+    shared(add)
+
+    add = command("sweep", "Solve a grid of temperatures into a store that resumes, and plot it.")
+    spec = "A,B,... or LOW:HIGH:COUNT"
+    logs = f"{spec}, evenly spaced in log α"
+    add("--alpha", type=_alphas, default="0.001:10:4096", help=f"{logs} (default: %(default)s)")
+    add("--discount", type=_discounts, help=f"{spec} ({own})")
+    varied = f"an argument of the problem or environment, over {spec}; may be repeated"
+    add("--vary", action="append", default=[], type=_axis, metavar="NAME=VALUES", help=varied)
+    add("--fields", type=lambda text: text.split(","), default=[], help="also keep: q,policy")
+    add("-o", "--out", "--store", type=Path, metavar="ZARR", help="default: MODEL.zarr")
+    add("--csv", type=Path, help="also write a table with one row for each lane")
+    add("--no-plot", action="store_true", help="do not draw a .png beside the store")
+    add("--chunk", type=int, metavar="N", help="the most lanes to solve between two writes")
+    shared(add)
+
+    summary = "Draw the curves of a stored sweep, or the values and policy of a grid world."
+    add = command(
+        "plot", summary, "a sweep's store; or gridworld, a .map, FrozenLake, CliffWalking"
+    )
+    add("-o", "--out", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: MODEL.png)")
+    add("--state", action="append", default=[], help="a store's state to draw; may be repeated")
+    add("--alpha", type=_alphas, help=f"a grid world's temperatures: {logs}")
+    add("--discount", type=float, help=own)
+    shared(add)
+    return top
+
+
+def _literal(text: str) -> Any:
+    """A Python value if the text spells one, otherwise the text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    return name.replace("-", "_"), value
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, value = _pair(text)
+    return name, _literal(value)
+
+
+def _axis(text: str) -> tuple[str, Any]:
+    name, values = _pair(text)
+    if ":" not in values:
+        return name, [_literal(value.strip()) for value in values.split(",")]
+    points = _numbers(values, np.linspace)
+    return name, points.astype(int) if "." not in values and not (points % 1).any() else points
+
+
+def _alphas(text: str) -> np.ndarray:
+    return _numbers(text, np.geomspace)
+
+
+def _discounts(text: str) -> np.ndarray:
+    return _numbers(text, np.linspace).squeeze()
+
+
+def _numbers(text: str, spacing: Any) -> np.ndarray:
+    try:
+        if ":" not in text:
+            return np.array([float(x) for x in text.split(",")])
+        first, last, count = text.split(":")
+        ends, size = np.array([float(first), float(last)]), int(count)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected A,B,... or LOW:HIGH:COUNT, got {text!r}"
+        ) from None
+    if not 1 <= size <= MOST_POINTS:
+        raise argparse.ArgumentTypeError(f"COUNT must be from 1 to {MOST_POINTS:,}, got {size}")
+    if not np.isfinite(ends).all() or (spacing is np.geomspace and ends.min() <= 0):
+        raise argparse.ArgumentTypeError(f"the ends must be finite, and above 0 for α: {text!r}")
+    return spacing(*ends, size)

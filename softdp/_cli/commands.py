@@ -1,0 +1,226 @@
+"""What each command does. Each returns whether everything was solved."""
+
+import functools
+import json
+import math
+import time
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import softdp
+from softdp._cli import models
+from softdp._cli.rounds import solve_in_rounds
+from softdp._files.cells import write_table
+from softdp._files.output import require_free, write_file
+from softdp._mdp import MDP, parts_of
+from softdp._solution import Status
+from softdp._sweep import failures, store
+
+SHOWN = 9  # rows of a summary
+GRID_ALPHAS = (0.0, 0.1, 0.3, 1.0)
+LANE_COLUMNS = ["start_value", "mean_entropy", "error_bound", "iterations", "status"]
+
+
+def solve(args: Namespace) -> bool:
+    start = time.perf_counter()
+    if args.out:
+        _require_table(args.out)
+        require_free(args.out, args.overwrite)
+    mdp = models.build(args.model, args.discount, **dict(args.set))
+    if mdp.batch_shape:
+        raise ValueError(f"{args.model} holds a batch of models; use softdp sweep")
+    solution = solve_in_rounds(mdp, args.alpha, args.tol, args.max_iter, args.progress)
+    value, policy = np.asarray(solution.value), np.asarray(solution.policy)
+    states = np.array(mdp.state_names or np.arange(mdp.num_states))
+    actions = np.array(mdp.action_names or np.arange(mdp.num_actions))
+    action = np.where(mdp.terminal, None, actions[np.asarray(solution.action)])
+    facts = _facts(args.model, mdp) | {
+        "alpha": args.alpha,
+        "start_value": float(value.reshape(-1, mdp.num_states)[0] @ np.asarray(mdp.initial)),
+        "error_bound": float(solution.error_bound),
+        "iterations": int(solution.iterations),
+        "status": Status(int(solution.status)).name,
+        "seconds": time.perf_counter() - start,
+        "out": args.out and str(args.out),
+    }
+    table = pd.DataFrame({"state": np.resize(states, value.size), "value": value.ravel()})
+    table["action"] = pd.Series(action.ravel(), dtype=object).fillna("")
+    if mdp.horizon is not None:
+        table.insert(0, "time", table.index // mdp.num_states)
+    if args.out:
+        chances = pd.DataFrame(policy.reshape(len(table), -1), columns=[f"p({a})" for a in actions])
+        _write(args.out, write_table, table.join(chances), args.overwrite)
+    if args.json:
+        _print_json(facts | {"state": states, "value": value, "action": action})
+        return True
+    print(f"{_headline(facts)}, α = {args.alpha:g}\n\n{_excerpt(table)}\n")
+    print(
+        f"start value {facts['start_value']:.10g}, error bound {facts['error_bound']:.2g}, "
+        f"{facts['iterations']:,} backups, {facts['seconds']:.1f} s"
+    )
+    _print_paths(table=args.out)
+    return True
+
+
+def sweep(args: Namespace) -> bool:
+    start = time.perf_counter()
+    out = args.out or Path(f"{models.stem(args.model)}.zarr")
+    if not out.name:
+        raise ValueError(f"the store needs a folder of its own, such as {out / 'sweep.zarr'}")
+    if args.csv:
+        _require_table(args.csv)
+        require_free(args.csv, overwrite=True)  # a repeated run may find its own table there
+    axes, settings = dict(args.vary), dict(args.set)
+    if taken := set(axes) & {*softdp.sweep.__kwdefaults__, "alpha", "model", *settings}:
+        raise ValueError(f"--vary cannot take {min(taken)}, which another option sets")
+    discounts = args.discount if np.ndim(args.discount) else None
+    discount = args.discount if discounts is None else discounts[0]
+    model = functools.partial(models.build, args.model, discount, **settings)
+    first = model(**{name: np.array(values, object)[0] for name, values in axes.items()})
+    result = _swept(
+        model if axes else first, args, alpha=args.alpha, discount=discounts, fields=args.fields,
+        store=out, chunk=args.chunk, **axes,
+    )  # fmt: skip
+    seconds = time.perf_counter() - start
+    table = _lanes(result)
+    if args.csv:
+        _write(args.csv, write_table, table, args.overwrite)
+    picture: Path | None = None
+    if not args.no_plot:
+        try:
+            picture = out.with_name(out.name.removesuffix(".zarr") + ".png")
+            _write(picture, _save_figure, softdp.plot.curves(result), args.overwrite)
+        except (ImportError, FileExistsError) as error:
+            warnings.warn(f"no plot was written: {error}", stacklevel=1)
+            picture = None
+
+    converged = table["status"] == Status.CONVERGED.name
+    facts = _facts(args.model, first) | {
+        **({} if discounts is None else {"discount": discounts}),
+        "lanes": len(table),
+        "converged": int(converged.sum()),
+        "error_bound": table["error_bound"][converged].max(),
+        "seconds": seconds,
+        "store": str(out),
+        "plot": picture and str(picture),
+        "csv": args.csv and str(args.csv),
+    }
+    if args.json:
+        _print_json(facts | {"results": {name: x.to_numpy() for name, x in table.items()}})
+    else:
+        print(f"{_headline(facts)}\n\n{_excerpt(table)}\n")
+        print(
+            f"{facts['converged']:,} of {len(table):,} lanes converged in {seconds:.1f} s"
+            + f"; largest error bound {facts['error_bound']:.2g}" * bool(converged.any())
+        )
+        _print_paths(store=out, plot=picture, table=args.csv)
+    return bool(converged.all())
+
+
+def plot(args: Namespace) -> bool:
+    draw, source = softdp.plot, Path(args.model).expanduser()
+    out = args.out or Path(f"{models.stem(args.model)}.png")
+    require_free(out, overwrite=True)
+    if source.is_dir() and args.model not in models.PROBLEMS:
+        if args.alpha is not None or args.discount is not None or args.set:
+            raise ValueError("--alpha, --discount and --set are for a grid world, not a store")
+        result = store.read(source)
+        if failed := failures(result):
+            warnings.warn(failed, stacklevel=1)
+        labels = {str(label): label for label in result.indexes["state"]} if args.state else {}
+        figure = draw.curves(result, states=[labels.get(name, name) for name in args.state])
+    else:
+        if args.state:
+            raise ValueError("--state is for the store of a sweep")
+        options = models.picture(args.model, dict(args.set))
+        alphas = GRID_ALPHAS if args.alpha is None else args.alpha
+        if len(alphas) > draw.MOST_PANELS:
+            raise ValueError(f"a picture holds at most {draw.MOST_PANELS} temperatures")
+        mdp = models.build(args.model, args.discount, **dict(args.set))
+        result = _swept(mdp, args, alpha=alphas, fields=["policy"])
+        figure = draw.grid(result, alphas=alphas, **options)
+    _write(out, _save_figure, figure, args.overwrite)
+    if args.json:
+        _print_json({"plot": str(out)})
+    else:
+        _print_paths(plot=out)
+    return not result["status"].any()
+
+
+def _swept(model: Any, args: Namespace, **grid: Any) -> xr.Dataset:
+    return softdp.sweep(model, tol=args.tol, max_iter=args.max_iter, progress=args.progress, **grid)
+
+
+def _lanes(result: xr.Dataset) -> pd.DataFrame:
+    """One row for each lane."""
+    table = result[LANE_COLUMNS].to_dataframe(result["status"].dims).reset_index()
+    return table.assign(status=table["status"].map({int(s): s.name for s in Status}))
+
+
+def _facts(name: str, mdp: MDP) -> dict[str, Any]:
+    return {
+        "model": name,
+        "states": mdp.num_states,
+        "actions": mdp.num_actions,
+        "discount": 1 - np.asarray(parts_of(mdp).complement, float),
+        "precision": mdp.dtype.name,
+    }
+
+
+def _headline(facts: dict[str, Any]) -> str:
+    discounts = np.unique(facts["discount"])
+    span = " to ".join(f"{x:.7g}" for x in np.unique(discounts[[0, -1]]))
+    sizes = f"{facts['states']:,} states, {facts['actions']:,} actions"
+    return f"{facts['model']}: {sizes}, discount {span}, {facts['precision']}"
+
+
+def _excerpt(table: pd.DataFrame) -> str:
+    """A short table whole, or evenly spaced rows of a long one."""
+    count = len(table) if len(table) <= 3 * SHOWN else SHOWN
+    rows = table.iloc[np.linspace(0, len(table) - 1, count).round().astype(int)]
+    formats = {"alpha": "{:.4g}", "mean_entropy": "{:.4f}", "error_bound": "{:.1e}"}
+    text = rows.to_string(
+        index=False,
+        float_format="{:.8g}".format,
+        formatters={name: form.format for name, form in formats.items()},
+    )
+    return text + f"\n({count} of {len(table):,} rows)" * (count < len(table))
+
+
+def _print_paths(**paths: Path | None) -> None:
+    for kind, path in paths.items():
+        if path:
+            print(f"{kind}: {path}")
+
+
+def _print_json(facts: dict[str, Any]) -> None:
+    def plain(x: Any) -> Any:
+        """Strict JSON has no NaN or infinity, so they become null."""
+        x = x.tolist() if isinstance(x, np.ndarray | np.generic) else x
+        if isinstance(x, dict):
+            return {key: plain(item) for key, item in x.items()}
+        if isinstance(x, list):
+            return [plain(item) for item in x]
+        return None if isinstance(x, float) and not math.isfinite(x) else x
+
+    print(json.dumps(plain(facts)))
+
+
+def _require_table(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".tsv"):
+        raise ValueError(f"{path}: the name of a table must end in .csv or .tsv")
+
+
+def _save_figure(path: Path, figure: Any) -> None:
+    figure.savefig(path, dpi=130, format=path.suffix[1:] or "png")
+
+
+def _write(path: Path, writer: Any, content: Any, overwrite: bool) -> None:
+    """Write a file. One that is already there with the same bytes is no obstacle."""
+    write_file(path, lambda draft: writer(draft, content), overwrite, keep_equal=True)

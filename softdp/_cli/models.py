@@ -1,0 +1,82 @@
+"""From the name on the command line to a model."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import softdp
+from softdp import problems
+from softdp._mdp import MDP
+
+DISCOUNT = 0.99  # for tables and Gymnasium, which have none of their own
+PROBLEMS = problems.__all__
+
+
+def stem(name: str) -> str:
+    """What to call the outputs of a model."""
+    return Path(name).stem
+
+
+def build(name: str, discount: Any, /, **settings: Any) -> MDP:
+    """The model of a built-in problem, a file or a Gymnasium id, looked for in that order."""
+    path = Path(name).expanduser()
+    if name in PROBLEMS:
+        return _problem(name, discount, settings)
+    if path.suffix.lower() == ".map":
+        return _problem("gridworld", discount, {**settings, "layout": _map(path)})
+    if discount is None and path.suffix.lower() != ".npz":
+        discount = DISCOUNT
+    if not (path.suffix or path.is_file()):
+        return softdp.from_gymnasium(_environment(name, settings), discount)
+    if settings:
+        raise ValueError(f"a file takes no arguments, got {', '.join(settings)}")
+    return softdp.load(path, discount)
+
+
+def picture(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `plot.grid` for a model that is a grid world."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".map":
+        name, settings = "gridworld", {**settings, "layout": _map(path)}
+    if name == "gridworld":
+        return {key: settings[key] for key in ("layout", "terminals") if key in settings}
+    if not path.suffix and name.startswith("FrozenLake"):
+        rows = [b"".join(row).decode() for row in _environment(name, settings).unwrapped.desc]
+        return {"layout": rows, "moves": ("left", "down", "right", "up")}
+    if not path.suffix and name.startswith("CliffWalking"):
+        return {"layout": ["." * 12] * 3 + ["S" + "X" * 10 + "G"]}
+    raise ValueError(f"{name} is neither the store of a sweep nor a grid world")
+
+
+def _map(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig")
+
+
+def _problem(name: str, discount: Any, settings: dict[str, Any]) -> MDP:
+    function = getattr(problems, name)
+    names = ["seed" if key == "key" else key for key in inspect.signature(function).parameters]
+    if unknown := set(settings) - set(names):
+        raise ValueError(f"{name} has no argument {min(unknown)!r}; it takes {', '.join(names)}")
+    arguments = settings | ({} if discount is None else {"discount": discount})
+    try:
+        if "seed" in names:
+            arguments["key"] = jax.random.key(arguments.pop("seed", 0))
+        return function(**arguments)
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"{name} cannot take {settings}: {error}") from error
+
+
+def _environment(name: str, settings: dict[str, Any]) -> Any:
+    unknown = f"{name} is not a file or a built-in problem ({', '.join(PROBLEMS)})"
+    try:
+        import gymnasium
+    except ImportError as error:
+        raise ImportError(f"{unknown}. For Gymnasium: pip install 'softdp[gymnasium]'") from error
+    try:
+        return gymnasium.make(name, **settings)
+    except gymnasium.error.Error as error:
+        raise ValueError(f"{unknown}, and Gymnasium says: {error}") from error
+    except (TypeError, KeyError, AssertionError) as error:
+        raise ValueError(f"{name} cannot take {settings}: {error}") from error
