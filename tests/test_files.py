@@ -197,6 +197,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         (CLEAN.replace("good,service", '"good,service'), "quotation mark .* row 4"),
         (HEADER + "\n,a,s,1,0", "row 3: state is empty"),
         (HEADER + "s,a,s,1,2,5", "row 2: cell 6 is '5'"),
+        (HEADER + "1,a,1.0,1,0", "row 2: next_state is '1.0'"),
         (HEADER + "s,a,s,1", "row 2: reward is empty"),
         (HEADER + "s,a,s,-1,0\ns,a,s,2,0", "row 2: probability is '-1'"),
         (HEADER + 's,a,s,1,"1,234"', "row 2: .* thousands or decimals"),
@@ -218,6 +219,11 @@ def test_a_state_without_rows_is_terminal_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match=r"'2' \(row 2\)"):
         mdp = read(tmp_path, HEADER + "10,a,2,1,5")
     assert mdp.state_names == ("2", "10") and mdp.terminal.tolist() == [True, False]
+
+
+def test_names_that_look_alike_give_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"'service' \(row 4\) and 'Service' \(row 7\)"):
+        read(tmp_path, CLEAN.replace("worn,service", "worn,Service"))
 
 
 def test_names_survive_and_stay_text(tmp_path):

@@ -1,6 +1,7 @@
 """What each command does. Each returns whether everything was solved."""
 
 import functools
+import inspect
 import json
 import math
 import time
@@ -39,7 +40,8 @@ def solve(args: Namespace) -> bool:
     value, policy = np.asarray(solution.value), np.asarray(solution.policy)
     states = np.array(mdp.state_names or np.arange(mdp.num_states))
     actions = np.array(mdp.action_names or np.arange(mdp.num_actions))
-    action = np.where(mdp.terminal, None, actions[np.asarray(solution.action)])
+    action = actions.astype(object)[np.asarray(solution.action)]
+    action[..., np.asarray(mdp.terminal)] = None
     facts = _facts(args.model, mdp) | {
         "alpha": args.alpha,
         "start_value": float(value.reshape(-1, mdp.num_states)[0] @ np.asarray(mdp.initial)),
@@ -77,7 +79,7 @@ def sweep(args: Namespace) -> bool:
         _require_table(args.csv)
         require_free(args.csv, overwrite=True)  # a repeated run may find its own table there
     axes, settings = dict(args.vary), dict(args.set)
-    if taken := set(axes) & {*softdp.sweep.__kwdefaults__, "alpha", "model", *settings}:
+    if taken := set(axes) & {*inspect.signature(softdp.sweep).parameters, *settings}:
         raise ValueError(f"--vary cannot take {min(taken)}, which another option sets")
     discounts = args.discount if np.ndim(args.discount) else None
     discount = args.discount if discounts is None else discounts[0]

@@ -32,6 +32,8 @@ def read(path: Path, discount: Any) -> MDP:
     prob, reward = (cells.numbers(frame[name], mark) for name in ("probability", "reward"))
     _check_probabilities(frame, pd.Series(prob, frame.index))
     _check_dead_ends(frame, done)
+    _check_spelling(frame["state"])
+    _check_spelling(frame["action"])
     if discount is None:
         raise ValueError("it has no discount; pass one")
     states, actions = _names(frame["state"], frame["next_state"]), _names(frame["action"])
@@ -139,8 +141,8 @@ def _check_probabilities(frame: pd.DataFrame, prob: pd.Series) -> None:
 def _check_dead_ends(frame: pd.DataFrame, done: np.ndarray) -> None:
     """A state without rows is terminal, but it could be a misspelling."""
     ends = frame["next_state"][~done & ~frame["next_state"].isin(frame["state"])].drop_duplicates()
-    alike = ends.str.casefold().isin(frame["state"].str.casefold())
-    cells.refuse(ends, alike, "that has no rows, and differs only in case from a state that has")
+    alike = _folded(ends).isin(_folded(frame["state"].drop_duplicates()))
+    cells.refuse(ends, alike, "that has no rows, but is spelled almost like a state that has")
     if len(ends):
         listed = ", ".join(f"{name!r} (row {row})" for row, name in ends[:5].items())
         warnings.warn(
@@ -148,6 +150,23 @@ def _check_dead_ends(frame: pd.DataFrame, done: np.ndarray) -> None:
             "Mark the rows that lead there as done to confirm it.",
             stacklevel=4,
         )
+
+
+def _check_spelling(column: pd.Series) -> None:
+    names = column.drop_duplicates()
+    folded = _folded(names)
+    if (again := folded.duplicated()).any():
+        first, second = names.index[folded == folded[again.idxmax()]][:2]
+        warnings.warn(
+            f"{names[first]!r} (row {first}) and {names[second]!r} (row {second}) are taken as "
+            f"different {column.name}s",
+            stacklevel=4,
+        )
+
+
+def _folded(names: pd.Series) -> pd.Series:
+    """Without differences of case, of Unicode form, or of a final ".0"."""
+    return names.str.normalize("NFKC").str.casefold().str.replace(r"[.,]0+$", "", regex=True)
 
 
 def _names(*columns: pd.Series) -> pd.Index:

@@ -59,7 +59,7 @@ def sweep(
         ValueError: for bad input, or a store that holds anything else, which is left untouched.
     """
     grid = Grid(model, alpha, discount, fields, axes)
-    if np.ndim(tol):
+    if tol is not None and np.ndim(tol):
         raise ValueError("tol must be one number")
     tol = None if tol is None else float(tol)
     max_iter = None if max_iter is None else count("max_iter", max_iter)
