@@ -1,0 +1,80 @@
+"""What `sweep` adds to `solve`: time in memory, and peak memory with a store."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import softdp
+from benchmarks.harness import Row, measure, once
+from softdp import problems
+
+TOL = 1e-6
+MOST_BYTES = 1.5e9
+# The side of the grid world, and the temperatures in memory and with a store.
+SIZES = {"tiny": (4, 16, 16), "cpu": (50, 4096, 100_000), "gpu": (50, 4096, 100_000)}
+
+
+def grid(side: int) -> softdp.MDP:
+    rows = ["." * side] * (side - 1) + ["." * (side - 1) + "G"]
+    return problems.gridworld(rows, 0.99, slip=0.2)
+
+
+def suite(scale: str) -> Iterator[Row]:
+    side, in_memory, stored = SIZES[scale]
+    yield against_solve(f"grid({side})", grid(side), in_memory)
+    if scale != "tiny":
+        yield against_solve("garnet(1000)", problems.garnet(jax.random.key(0), 1000), in_memory)
+    yield with_store(side, stored)
+
+
+def against_solve(name: str, mdp: softdp.MDP, lanes: int) -> Row:
+    alphas = np.geomspace(1e-3, 10, lanes)
+    ours = measure(lambda: softdp.sweep(mdp, alpha=alphas, tol=TOL, progress=False))
+    eager = measure(lambda: softdp.solve(mdp, alphas, tol=TOL).value)
+    error = float(np.abs(ours.result["value"].values - eager.result).max())
+    work = f"sweep in memory, {name}, {lanes:,} temperatures"
+    return Row(work, ours.best, error, 2 * TOL, "eager solve", eager.best, 1 / 1.5)
+
+
+def with_store(side: int, lanes: int) -> Row:
+    """In a new process, whose peak memory is then the sweep's."""
+    command = [sys.executable, "-m", "benchmarks.scale", str(side), str(lanes)]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True
+    )
+    seconds, error, peak = json.loads(done.stdout)
+    verdict = "met" if peak < MOST_BYTES else "MISSED"
+    notes = {"peak memory": f"{peak / 1e9:.2f} GB (target {MOST_BYTES / 1e9} GB: {verdict})"}
+    work = f"sweep with a store, grid({side}), {lanes:,} temperatures, cold"
+    return Row(work, seconds, error, 2 * TOL, notes=notes)
+
+
+def _store_job(side: int, lanes: int) -> tuple[float, float, int]:
+    jax.config.update("jax_enable_x64", True)
+    mdp, alphas = grid(side), np.geomspace(1e-3, 10, lanes)
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, result = once(lambda: softdp.sweep(mdp, alpha=alphas, tol=TOL, store=folder))
+        peak = _peak_bytes()
+        assert not result["status"].any()
+        sample = np.linspace(0, lanes - 1, 16).astype(int)
+        values = np.array([result["value"][i].values for i in sample])
+    error = np.abs(values - softdp.solve(mdp, alphas[sample], tol=TOL).value).max()
+    return seconds, float(error), peak
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "linux":  # where getrusage starts from the parent's size
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+if __name__ == "__main__":
+    print(json.dumps(_store_job(*map(int, sys.argv[1:]))))
