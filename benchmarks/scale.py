@@ -39,7 +39,8 @@ def against_solve(name: str, mdp: softdp.MDP, lanes: int) -> Row:
     eager = measure(lambda: softdp.solve(mdp, alphas, tol=TOL).value)
     error = float(np.abs(ours.result["value"].values - eager.result).max())
     work = f"sweep in memory, {name}, {lanes:,} temperatures"
-    return Row(work, ours.best, error, 2 * TOL, "eager solve", eager.best, 1 / 1.5)
+    target = 1 / 1.5 if lanes >= 4096 else None  # a few lanes time only the overhead
+    return Row(work, ours.best, error, 2 * TOL, "eager solve", eager.best, target)
 
 
 def with_store(side: int, lanes: int) -> Row:

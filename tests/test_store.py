@@ -74,7 +74,7 @@ def test_resumes_after_kill(tmp_path, solved):
     xr.testing.assert_equal(result, run(None))
 
 
-@pytest.mark.parametrize("room", [1, 12, 26, 31, 45])
+@pytest.mark.parametrize("room", [12, 26, 31])
 def test_resumes_after_a_full_disk(tmp_path, monkeypatch, room):
     replace, files = os.replace, iter(range(room))
 

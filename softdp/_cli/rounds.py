@@ -15,7 +15,7 @@ from softdp._solve import solve
 from softdp._solvers.discounted import MOST_BACKUPS
 
 FIRST_ROUND = 2**26  # state-action pairs to back up before the first report
-SHORTEST_ROUND = 16  # backups
+SHORTEST_ROUND = 4  # backups
 
 
 def solve_in_rounds(
