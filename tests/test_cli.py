@@ -1,6 +1,7 @@
 """The `softdp` command."""
 
 import csv
+import io
 import json
 import os
 import subprocess
@@ -151,3 +152,8 @@ def test_bad_input_is_one_line(run, line, message):
     status, out, error = run(*line.split())
     assert (status, out, error.count("\n")) == (2, "", 1) and message in error
     assert not os.listdir()
+
+
+def test_an_ascii_terminal(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("solve", "forest")[0] == 0
