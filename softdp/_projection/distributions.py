@@ -1,0 +1,237 @@
+"""The fitted policies. `vmap` gives their fields leading batch axes, which the methods follow."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.nn import log_softmax, logsumexp
+
+from softdp._arrays import Array, record, total
+from softdp._checks import shaped
+from softdp._projection import points
+from softdp._projection.points import inverse, log_det, times
+from softdp._projection.target import LOG_ROOT_TAU, Bounds, Target
+
+Shape = int | tuple[int, ...]
+
+
+@record
+class Normals:
+    """A mixture of K Gaussians; K = 1 for the `Gaussian` family.
+
+    With bounds, the fields describe z, and the action is low + (high − low) Φ(z).
+
+    Attributes:
+        log_weights: `[K]`.
+        means: `[K, D]`.
+        factors: `[K, D, D]`, the lower Cholesky factors of the covariances.
+    """
+
+    log_weights: Array
+    means: Array
+    factors: Array
+    bounds: Bounds | None
+
+    @property
+    def weights(self) -> Array:
+        return jnp.exp(self.log_weights)
+
+    @property
+    def covariances(self) -> Array:
+        """`[K, D, D]`, of each component."""
+        return times(self.factors, self.factors.mT)
+
+    @property
+    def mean(self) -> Array:
+        """`[D]`, of the whole mixture."""
+        return (self.weights[..., None] * self.means).sum(-2)
+
+    @property
+    def covariance(self) -> Array:
+        """`[D, D]`, of the whole mixture."""
+        offsets = self.means - self.mean[..., None, :]
+        moments = self.covariances + offsets[..., None] * offsets[..., None, :]
+        return (self.weights[..., None, None] * moments).sum(-3)
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        """Actions, `[*shape, *batch, D]`."""
+        first, second = jax.random.split(key)
+        shape = (*_as_tuple(shape), *self.log_weights.shape[:-1])
+        chosen = jax.random.categorical(first, self.log_weights, shape=shape)
+        noise = jax.random.normal(second, (*shape, 1, self.means.shape[-1], 1), self.means.dtype)
+        every = times(self.factors, noise)[..., 0]
+        every += jnp.broadcast_to(self.means, every.shape)
+        z = jnp.take_along_axis(every, chosen[..., None, None], -2)[..., 0, :]
+        return z if self.bounds is None else self.bounds.squash(z)
+
+    def log_prob(self, u: Any) -> Array:
+        """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
+        u = _action(u, self.means)
+        z = u if self.bounds is None else self.bounds.unsquash(u)
+        density = self._log_density((z[..., None, :] - self.means)[..., None])[..., 0]
+        if self.bounds is None:
+            return density
+        inside = _inside(u, self.bounds.low, self.bounds.high)
+        return density - self.bounds.log_stretch(z) + inside
+
+    def _log_density(self, offsets: Array) -> Array:
+        """From `[..., K, D, N]` offsets from each mean to `[..., N]`."""
+        white = times(inverse(self.factors), offsets)
+        peaks = self.log_weights - log_det(self.factors) - white.shape[-2] * LOG_ROOT_TAU
+        return logsumexp(peaks[..., None] - total(white * white, white.ndim - 2) / 2, -2)
+
+    # What follows serves the fit, and sees one distribution at a time.
+
+    def standard(self, unit: Array | None = None) -> Array:
+        """`[D, N]` points for `nodes`: made from uniform ones, or else the fixed rule."""
+        if unit is not None:
+            return points.normal(unit)
+        size, dim = self.means.shape
+        rule = points.rule(dim, points.rule_size(dim) * (1 if size == 1 else 2), True)
+        return jnp.asarray(rule, self.means.dtype)
+
+    def _spread(self, standard: Array) -> tuple[Array, Array]:
+        """Each component's image of the points, `[K, D, N]`, and the log-density there."""
+        steps = times(self.factors, standard)
+        if len(self.means) == 1:
+            exponent = total(standard * standard / 2 + LOG_ROOT_TAU, 0)
+            density = -exponent - log_det(self.factors)[:, None]
+        else:
+            apart = self.means[:, None] - self.means
+            density = self._log_density(apart[..., None] + steps[:, None])
+        return self.means[..., None] + steps, density
+
+    def nodes(self, standard: Array) -> tuple[Array, Array, Array]:
+        """A quadrature rule: `[M, D]` actions, their weights, and the log-density there."""
+        z, density = self._spread(standard)
+        z, density = z.mT.reshape(density.size, -1), density.ravel()
+        weights = jnp.repeat(self.weights, standard.shape[1]) / standard.shape[1]
+        if self.bounds is None:
+            return z, weights, density
+        return self.bounds.squash(z), weights, density - self.bounds.log_stretch(z)
+
+    def objective(self, target: Target, standard: Array) -> Array:
+        """E[log target − log π] on these points."""
+        z, density = self._spread(standard)
+        return (self.weights * (target.over(z) - density).mean(-1)).sum()
+
+    def origin(self) -> Array:
+        """The argument of `moved` that changes nothing."""
+        size, dim = self.means.shape
+        return jnp.zeros((size, dim + 1, dim + 1), self.means.dtype)
+
+    def moved(self, step: Array) -> Self:
+        """A neighbour, in coordinates where KL from this one is about |step|²/2."""
+        step = step / jnp.sqrt(self.weights + 1e-4)[:, None, None]
+        logits, shift, shape = step[:, 0, 0], step[:, 1:, :1], step[:, 1:, 1:]
+        identity = jnp.eye(shape.shape[-1], dtype=shape.dtype)
+        stretch = jnp.tril(shape, -1) + identity * _positive(shape * 0.5**0.5)
+        return dataclasses.replace(
+            self,
+            log_weights=log_softmax(self.log_weights + logits),
+            means=self.means + times(self.factors, shift)[..., 0],
+            factors=times(self.factors, stretch),
+        )
+
+    def blur(self) -> tuple[Array, Array]:
+        """The rounding of an action in standard deviations, due to position and due to shape."""
+        sharp = jnp.abs(inverse(self.factors)) * jnp.finfo(self.means.dtype).eps
+        sharp = sharp * jnp.sqrt(self.weights)[:, None, None]
+        position = times(sharp, jnp.abs(self.means)[..., None])
+        return position.max(), times(sharp, jnp.abs(self.factors)).max()
+
+
+@record
+class Flat:
+    """The uniform distribution on the box from `low` to `high`, both `[D]`."""
+
+    # With bounds these are angles, and an edge is their sine. The best edge is often the bound
+    # itself, which is then a smooth optimum.
+    _centre: Array
+    _radius: Array
+    bounds: Bounds | None
+
+    def _edges(self) -> tuple[Array, Array]:
+        a, b = self._centre - self._radius, self._centre + self._radius
+        if self.bounds is not None:
+            a, b = self.bounds.place(jnp.sin(a)), self.bounds.place(jnp.sin(b))
+        return jnp.minimum(a, b), jnp.maximum(a, b)
+
+    @property
+    def low(self) -> Array:
+        return self._edges()[0]
+
+    @property
+    def high(self) -> Array:
+        return self._edges()[1]
+
+    @property
+    def mean(self) -> Array:
+        return (self.low + self.high) / 2
+
+    @property
+    def covariance(self) -> Array:
+        variance = (self.high - self.low) ** 2 / 12
+        return variance[..., None] * jnp.eye(variance.shape[-1], dtype=variance.dtype)
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        """Actions, `[*shape, *batch, D]`."""
+        low, high = self._edges()
+        unit = jax.random.uniform(key, (*_as_tuple(shape), *low.shape), low.dtype, -1, 1)
+        return Bounds(low, high).place(unit)
+
+    def log_prob(self, u: Any) -> Array:
+        """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
+        low, high = self._edges()
+        return _inside(_action(u, low), low, high) - jnp.log(high - low).sum(-1)
+
+    # What follows serves the fit; see `Normals`.
+
+    def standard(self, unit: Array | None = None) -> Array:
+        if unit is not None:
+            return 2 * unit - 1
+        dim = len(self._centre)
+        return jnp.asarray(points.rule(dim, points.rule_size(dim), False), self._centre.dtype)
+
+    def nodes(self, standard: Array) -> tuple[Array, Array, Array]:
+        low, high = self._edges()
+        ones = jnp.ones_like(standard[0])
+        u = Bounds(low, high).place(standard.T)
+        return u, ones / len(ones), -jnp.log(high - low).sum() * ones
+
+    def objective(self, target: Target, standard: Array) -> Array:
+        u, _, density = self.nodes(standard)
+        return (target.over(u.T, free=False) - density).mean()
+
+    def origin(self) -> Array:
+        return jnp.zeros((2, *self._centre.shape), self._centre.dtype)
+
+    def moved(self, step: Array) -> "Flat":
+        centre = self._centre + self._radius * step[0] / 3**0.5
+        return Flat(centre, self._radius * _positive(step[1] * 0.5**0.5), self.bounds)
+
+    def blur(self) -> tuple[Array, Array]:
+        position = (jnp.abs(self._centre) / self._radius).max() * 3**0.5
+        return position * jnp.finfo(position.dtype).eps, jnp.zeros_like(position)
+
+
+Distribution = Normals | Flat
+
+
+def _positive(x: Array) -> Array:
+    """Like exp near 0, but a long step cannot overflow it."""
+    return jnp.exp(jnp.arcsinh(x))
+
+
+def _as_tuple(shape: Shape) -> tuple[int, ...]:
+    return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+def _action(u: Any, like: Array) -> Array:
+    return jnp.asarray(shaped("u", u, like.shape[-1:]), like.dtype)
+
+
+def _inside(u: Array, low: Array, high: Array) -> Array:
+    """0 in the box, −inf outside it, and NaN for NaN."""
+    return jnp.where((u < low) | (u > high), -jnp.inf, 0 * u).sum(-1)

@@ -1,0 +1,133 @@
+"""The families, and how each starts from the modes that were found."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softdp._arrays import Array
+from softdp._checks import count
+from softdp._projection import points
+from softdp._projection.distributions import Distribution, Flat, Normals
+from softdp._projection.points import inverse, times
+from softdp._projection.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """Policies over actions with `dim` entries."""
+
+    dim: int
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, count(field.name, getattr(self, field.name)))
+
+    @property
+    def starts(self) -> int:
+        """How many points the search for modes climbs from, by default."""
+        return 32 * min(self.dim, 8)
+
+    @property
+    def room(self) -> int:
+        """How many modes the search keeps."""
+        return 6
+
+    def around(self, peak: Normals) -> Distribution:
+        """The member that resembles one Gaussian."""
+        return peak
+
+    def start(self, modes: Normals, target: Target) -> Distribution:
+        """The best of the members that sit on one mode or cover them all."""
+
+        def option(mean: Array, factor: Array) -> Distribution:
+            return self.around(Normals(0 * mean[:1], mean[None], factor[None], modes.bounds))
+
+        def score(mean: Array, factor: Array) -> Array:
+            member = option(mean, factor)
+            return member.objective(target, member.standard())
+
+        options = with_cover(modes)
+        scores = jax.vmap(score)(options.means, options.factors)
+        best = jnp.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores))
+        return option(options.means[best], options.factors[best])
+
+
+@dataclasses.dataclass(frozen=True)
+class Gaussian(Family):
+    """Gaussians with full covariance."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform(Family):
+    """Uniform distributions on boxes whose sides follow the axes."""
+
+    def around(self, peak: Normals) -> Distribution:
+        centre = peak.means[0]
+        radius = 3**0.5 / jnp.linalg.norm(inverse(peak.factors[0]), axis=0)
+        if peak.bounds is None:
+            return Flat(centre, radius, None)
+        low, high = (
+            jnp.arcsin(jax.lax.erf(z * 0.5**0.5)) for z in (centre - radius, centre + radius)
+        )
+        return Flat((low + high) / 2, (high - low) / 2, peak.bounds)
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussianMixture(Family):
+    """Mixtures of `components` Gaussians, each with full covariance."""
+
+    components: int
+
+    @property
+    def starts(self) -> int:
+        return self.components * (64 if self.dim == 1 else 1024)
+
+    @property
+    def room(self) -> int:
+        return self.components + 5
+
+    def start(self, modes: Normals, target: Target) -> Distribution:
+        """One component per mode, heaviest first. Spare ones share a mode, to fit its shape."""
+        size = self.components
+        if size == 1:
+            return super().start(modes, target)
+        found = jnp.clip((modes.log_weights > -10).sum(), 1, size)
+        owner = jnp.arange(size) % found
+        same = (owner[:, None] == owner).astype(modes.means.dtype)
+        sharing = same.sum(1)
+        offsets = jnp.asarray(points.rule(self.dim, 8 * self.dim * size, True).T[:size], same.dtype)
+        offsets = (offsets - times(same, offsets) / sharing[:, None]) * (1 / self.dim**0.5)
+        factors = modes.factors[owner]
+        return Normals(
+            jax.nn.log_softmax(modes.log_weights[owner] - jnp.log(sharing)),
+            modes.means[owner] + times(factors, offsets[..., None])[..., 0],
+            factors * jnp.where(sharing > 1, 1 - 0.4 / self.dim, 1)[:, None, None],
+            modes.bounds,
+        )
+
+
+def with_cover(modes: Normals) -> Normals:
+    """The modes, and one more Gaussian with their joint mean and covariance."""
+    frame = modes.factors[0]  # in which the covariance is well conditioned
+    white = inverse(frame)
+    offsets = times(white, (modes.means - modes.means[0])[..., None])[..., 0]
+    spread = Normals(modes.log_weights, offsets, times(white, modes.factors), None).covariance
+    spread += jnp.diag(jnp.diag(spread)) * 8 * jnp.finfo(spread.dtype).eps
+    factor = times(frame, jnp.linalg.cholesky(spread))
+    return joined(modes, Normals(0 * spread[0, :1], modes.mean[None], factor[None], None), 0.1)
+
+
+def joined(first: Normals, second: Normals, share: float) -> Normals:
+    """The mixture that gives `second` this share of the weight."""
+    weights = [
+        first.log_weights + float(np.log1p(-share)),
+        second.log_weights + float(np.log(share)),
+    ]
+    return Normals(
+        jnp.concatenate(weights),
+        jnp.concatenate([first.means, second.means]),
+        jnp.concatenate([first.factors, second.factors]),
+        first.bounds,
+    )
