@@ -1,0 +1,136 @@
+"""Grids on boxes, for interpolation and quadrature, and quadrature over noise."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from softdp._arrays import Array, as_array, take
+from softdp._checks import Checks, count
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Grid:
+    """Evenly spaced points on a box, numbered in C order.
+
+    Each argument is a scalar, or has one entry per axis.
+
+    Args:
+        low, high: the corners. Both are grid points, except that a periodic axis omits `high`.
+        shape: the number of points, at least 2.
+        periodic: whether the axis wraps around, as an angle does.
+    """
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    shape: tuple[int, ...]
+    periodic: tuple[bool, ...]
+
+    def __init__(self, low: Any, high: Any, shape: Any, periodic: Any = False) -> None:
+        given = {"low": low, "high": high, "shape": shape, "periodic": periodic}
+        arrays = [np.atleast_1d(as_array(name, x)) for name, x in given.items()]
+        dim = max(map(len, arrays))
+        if dim == 0 or any(x.shape not in ((1,), (dim,)) for x in arrays):
+            raise ValueError(
+                "low, high, shape and periodic must be scalars or have one entry per axis, got "
+                f"shapes {[x.shape for x in arrays]}"
+            )
+        low, high, shape, periodic = np.broadcast_arrays(*arrays)
+        checks, wide = Checks(), np.dtype(float)
+        low, high = checks.finite("low", low, wide, 1), checks.finite("high", high, wide, 1)
+        checks.refuse("high", high <= low, high, "is {}, not above low: the box is empty")
+        vars(self).update(
+            low=tuple(low.tolist()),
+            high=tuple(high.tolist()),
+            shape=tuple(count("shape", n, 2) for n in shape.tolist()),
+            periodic=tuple(checks.flags("periodic", periodic, 1).tolist()),
+        )
+
+    @property
+    def dim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def spacing(self) -> np.ndarray:
+        return np.subtract(self.high, self.low) / (np.add(self.shape, self.periodic) - 1)
+
+    @property
+    def axes(self) -> list[np.ndarray]:
+        """The coordinates along each axis."""
+        sides = zip(self.low, self.high, self.shape, self.periodic, strict=True)
+        return [np.linspace(low, high, n, endpoint=not wraps) for low, high, n, wraps in sides]
+
+    @property
+    def points(self) -> np.ndarray:
+        """`[size, dim]`."""
+        return _product(self.axes)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """`[size]`, the trapezoid rule."""
+        rules = [
+            np.ones(n) if wraps else np.r_[0.5, np.ones(n - 2), 0.5]
+            for n, wraps in zip(self.shape, self.periodic, strict=True)
+        ]
+        return _product(rules).prod(1) * self.spacing.prod()
+
+    def refined(self) -> "Grid":
+        """The same box at half the spacing."""
+        shape = 2 * np.array(self.shape) - 1 + self.periodic
+        return Grid(self.low, self.high, shape, self.periodic)
+
+    def corners(self, x: Array) -> tuple[Array, Array]:
+        """The `[2^dim]` points around `x[dim]` and their multilinear weights.
+
+        A state outside the box counts as the nearest one inside it.
+        """
+        sides = []
+        for axis, (n, step) in enumerate(zip(self.shape, self.spacing.tolist(), strict=True)):
+            place, cells = (x[axis] - self.low[axis]) / step, n - 1 + self.periodic[axis]
+            place = place % n if self.periodic[axis] else place
+            place = jnp.where(place < 0, 0, jnp.where(place > cells, cells, place))
+            below = jnp.clip(place.astype(np.int32), 0, cells - 1)
+            share, stride = place - below, math.prod(self.shape[axis + 1 :])
+            sides.append([(below * stride, 1 - share), ((below + 1) % n * stride, share)])
+        corners = [tuple(zip(*corner, strict=True)) for corner in itertools.product(*sides)]
+        return (
+            jnp.stack([sum(offsets) for offsets, _ in corners]),
+            jnp.stack([functools.reduce(jnp.multiply, shares) for _, shares in corners]),
+        )
+
+    def interpolate(self, values: Array, x: Array) -> Array:
+        """`values[size]` at one state `x[dim]`."""
+        index, weights = self.corners(x)
+        return (weights * take(values, index)).sum()
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal:
+    """Standard normal noise with `dim` entries, each on `size` Gauss-Hermite points."""
+
+    dim: int = 1
+    size: int = 7
+
+    def __post_init__(self) -> None:
+        count("dim", self.dim)
+        count("size", self.size)
+
+    def rule(self) -> tuple[np.ndarray, np.ndarray]:
+        """Nodes `[N, dim]` and probabilities `[N]`."""
+        nodes, weights = np.polynomial.hermite_e.hermegauss(self.size)
+        return _product([nodes] * self.dim), _product([weights / weights.sum()] * self.dim).prod(1)
+
+    def refined(self) -> "Normal":
+        return Normal(self.dim, 2 * self.size)
+
+
+def _product(axes: list[np.ndarray]) -> np.ndarray:
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))

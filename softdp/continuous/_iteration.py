@@ -1,0 +1,141 @@
+"""Projected soft policy iteration: the exact form of soft actor-critic."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import softdp
+from softdp._arrays import Array, as_array, record, static
+from softdp._checks import Checks, count
+from softdp._projection.distributions import Distribution
+from softdp._projection.families import Family
+from softdp.continuous._model import Model
+from softdp.continuous._solution import Solution, project_at, solve
+
+CHUNK = 64  # states projected together
+
+
+@record
+class ProjectedSolution:
+    """The result of `projected_policy_iteration`, at the S grid states.
+
+    Attributes:
+        distribution: the policy, with a leading axis of S.
+        history: `[iterations, S]`, the soft value of each policy in turn. It never falls.
+        optimal: the unrestricted `Solution`.
+        converged: whether the values stopped rising.
+    """
+
+    distribution: Distribution
+    history: Array
+    optimal: Solution
+    family: Family = static()
+    converged: bool = static()
+
+    @property
+    def value(self) -> Array:
+        """`[S]`, the soft value of `distribution`."""
+        return self.history[-1]
+
+    @property
+    def gap(self) -> Array:
+        """`[S]`, V* − `value`: what the family gives up."""
+        return self.optimal.discrete.value - self.value
+
+    def policy(self, x: Any, *, key: Array) -> Distribution:
+        """The policy at any one state `x[X]`: the projection of its own Q."""
+        model, alpha, x = self.optimal.model, self.optimal.alpha, self.optimal._states(x)
+        return project_at(model, self.value, alpha, x, self.family, key).distribution
+
+
+def projected_policy_iteration(
+    model: Model,
+    alpha: Any,
+    family: Family,
+    *,
+    key: Array,
+    tol: float = 1e-3,
+    max_iter: int = 50,
+    strict: bool = True,
+) -> ProjectedSolution:
+    """Alternate soft evaluation of a policy with `project` at every grid state, starting from Q*.
+
+    A policy is evaluated on its own quadrature points, not on the action grid. A state keeps its
+    old policy unless the new one is better. The loop runs in Python, so it cannot be traced.
+
+    Args:
+        alpha: one temperature > 0.
+        tol: stop once no value rises by more than `tol` · α/(1 − γ), or `tol` nats a step.
+        max_iter: the most policies to evaluate.
+        strict: if False, return the last policy when `max_iter` is reached.
+    """
+    if as_array("alpha", alpha).ndim:
+        raise ValueError("alpha must be a scalar")
+    Checks().refuse("tol", ~(as_array("tol", tol) > 0), np.asarray(tol), "is {}; it must be > 0")
+    max_iter, optimal = count("max_iter", max_iter), solve(model, alpha)
+    value, policy, converged = optimal.discrete.value, None, False
+    history: list[Array] = []
+    while len(history) < max_iter and not converged:
+        new, status = _project_all(model, value, optimal.alpha, family, key)
+        if (invalid := np.asarray(status) == softdp.Status.INVALID).any():
+            state = model.states.points[invalid.argmax()]
+            raise ValueError(f"Q is not finite on the whole box of actions at the state {state}")
+        policy = _better(model, value, optimal.alpha, new if policy is None else policy, new)
+        value = _evaluate(model, policy, optimal.alpha, value)
+        enough = tol * optimal.alpha / (1 - model._discount)
+        converged = bool(history and (value - history[-1]).max() <= enough)
+        history.append(value)
+    assert policy is not None
+    result = ProjectedSolution(policy, jnp.stack(history), optimal, family, converged)
+    if strict and not converged:
+        message = f"the values did not settle in {max_iter} iterations; raise max_iter or tol"
+        raise softdp.ConvergenceError(message, result)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _project_all(model: Model, value: Array, alpha: Array, family: Family, key: Array) -> Any:
+    def at(x: Array) -> Any:
+        fit = project_at(model, value, alpha, x, family, key, strict=False, max_iter=100)
+        return fit.distribution, fit.status
+
+    size = model.states.size
+    states = np.pad(model.states.points, [(0, -size % CHUNK), (0, 0)], "edge").astype(value.dtype)
+    return jax.tree.map(lambda x: x[:size], lax.map(at, states, batch_size=CHUNK))
+
+
+@jax.jit
+def _nodes(policy: Distribution) -> tuple[Array, Array, Array]:
+    return jax.vmap(lambda one: one.nodes(one.standard()))(policy)
+
+
+@jax.jit
+def _better(model: Model, value: Array, alpha: Array, old: Distribution, new: Distribution) -> Any:
+    """In each state, the policy with the higher E[Q − α log π]."""
+
+    def objective(x: Array, policy: Distribution) -> Array:
+        actions, weights, density = policy.nodes(policy.standard())
+        q = jax.vmap(lambda u: model._system.q(model.mdp.discount, value, x, u))(actions)
+        return (weights * (q - alpha * density)).sum()
+
+    def choose(x: Array, old: Distribution, new: Distribution) -> Distribution:
+        gains = objective(x, new) > objective(x, old)
+        return jax.tree.map(lambda a, b: jnp.where(gains, a, b), new, old)
+
+    return jax.vmap(choose)(model.states.points.astype(value.dtype), old, new)
+
+
+def _evaluate(model: Model, policy: Distribution, alpha: Array, init: Array) -> Array:
+    """The soft value of a policy: that of the model in which it is the only action."""
+    actions, weights, density = _nodes(policy)
+    rewards, rows = model._system.table(actions)
+    mixed = softdp.Sparse(
+        rows.next_states.reshape(len(init), 1, -1),
+        (weights[..., None] * rows.probs).reshape(len(init), 1, -1),
+    )
+    reward = (weights * (rewards - alpha * density)).sum(1, keepdims=True)
+    return softdp.solve(softdp.MDP(mixed, reward, model._discount), init=init).value

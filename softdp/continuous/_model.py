@@ -1,0 +1,144 @@
+"""From dynamics and a reward on boxes to an `MDP`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softdp._arrays import Array, as_array, float_type, record, static, take, widen
+from softdp._checks import Checks, require_memory
+from softdp._formats.sparse import Sparse
+from softdp._mdp import MDP
+from softdp.continuous._grid import Grid, Normal
+
+
+@record
+class System:
+    """The user's functions, with the state grid and the rule for the noise."""
+
+    dynamics: Callable[[Array, Array, Array], Array] = static()
+    reward: Callable[[Array, Array], Array] = static()
+    states: Grid = static()
+    noise: Array  # [N, E]
+    chances: Array  # [N]
+
+    def row(self, x: Array, u: Array) -> tuple[Array, Array, Array]:
+        """The reward of one state and action, and its `[K]` successors and probabilities."""
+        with jax.default_matmul_precision("highest"):
+            reward = jnp.asarray(self.reward(x, u), x.dtype)
+            after = jax.vmap(lambda e: jnp.asarray(self.dynamics(x, u, e), x.dtype))(self.noise)
+        if reward.size != 1:
+            raise ValueError(f"reward must return a scalar, got shape {reward.shape}")
+        if after[0].size != len(x):
+            raise ValueError(f"dynamics must return shape {x.shape}, got {after.shape[1:]}")
+        index, weights = jax.vmap(self.states.corners)(after.reshape(-1, len(x)))
+        return reward.reshape(()), index.ravel(), (self.chances[:, None] * weights).ravel()
+
+    def q(self, discount: Array, value: Array, x: Array, u: Array) -> Array:
+        """Q at one state and action, given values on the grid."""
+        reward, index, probs = self.row(x, u)
+        return reward + discount * (probs * take(value, index)).sum()
+
+    def table(self, actions: Array) -> tuple[Array, Sparse]:
+        """Rewards and transitions at the grid states, for `[A, D]` or `[S, A, D]` actions."""
+        entries = self.states.size * actions.shape[-2] * len(self.chances) * 2**self.states.dim
+        require_memory(
+            3 * entries * (self.noise.dtype.itemsize + 4),
+            f"a transition table of {entries:,} entries",
+            "Use fewer states, actions or noise points.",
+        )
+        rewards, index, probs = _rows(self, self.states.points.astype(self.noise.dtype), actions)
+        return rewards, Sparse(index, probs)
+
+
+@jax.jit
+def _rows(system: System, states: Array, actions: Array) -> tuple[Array, Array, Array]:
+    per_state = jax.vmap(system.row, (None, 0))
+    return jax.vmap(per_state, (0, 0 if actions.ndim == 3 else None))(states, actions)
+
+
+@record
+class Model:
+    """The result of `discretise`.
+
+    Attributes:
+        mdp: an ordinary `MDP` on `states.points` and `actions.points`.
+        states, actions: the two `Grid`s.
+    """
+
+    mdp: MDP
+    actions: Grid = static()
+    _system: System
+    _normal: Normal | None = static()
+    _discount: Array  # as given, so that 1 − γ keeps its digits
+
+    @property
+    def states(self) -> Grid:
+        return self._system.states
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        """The box of actions, as `project` takes it."""
+        return self.actions.low, self.actions.high
+
+    def refined(self) -> "Model":
+        """The same problem at half the spacings, and with twice the points of `Normal` noise."""
+        system = self._system
+        return discretise(
+            system.dynamics,
+            system.reward,
+            self._discount,
+            states=self.states.refined(),
+            actions=self.actions.refined(),
+            noise=self._normal.refined() if self._normal else (system.noise, system.chances),
+        )
+
+
+def discretise(
+    dynamics: Callable[[Array, Array, Array], Array],
+    reward: Callable[[Array, Array], Array],
+    discount: Any,
+    *,
+    states: Grid,
+    actions: Grid,
+    noise: Normal | tuple[Any, Any] | None = None,
+) -> Model:
+    """Interpolate between grid states, and integrate over actions by the trapezoid rule.
+
+    Derivatives reach the discount and whatever the two functions close over.
+
+    Args:
+        dynamics: `(x[X], u[D], noise[E]) -> [X]`, the next state. It is clipped to the box, or
+            wrapped on a periodic axis.
+        reward: `(x[X], u[D]) -> scalar`.
+        discount: a scalar in [0, 1).
+        noise: `Normal(E)`, or your own rule `(nodes[N, E], probabilities[N])`. If None, `dynamics`
+            is passed a single zero.
+    """
+    if not isinstance(states, Grid) or not isinstance(actions, Grid):
+        raise TypeError("states and actions must each be a softdp.continuous.Grid")
+    discount = as_array("discount", discount)
+    if discount.ndim:
+        raise ValueError(f"discount must be a scalar, got shape {discount.shape}")
+    dtype, checks = float_type(), Checks()
+    system = System(dynamics, reward, states, *_rule(noise, dtype))
+    rewards, transitions = system.table(actions.points.astype(dtype))
+    lost = jnp.isnan(transitions.probs).any(-1) & (rewards != -jnp.inf)
+    checks.refuse("dynamics at the grid's state and action ", lost, lost, "is not finite", 2)
+    mdp = MDP(transitions, rewards, discount, action_weights=actions.weights)
+    return Model(mdp, actions, system, noise if isinstance(noise, Normal) else None, discount)
+
+
+def _rule(noise: Any, dtype: np.dtype) -> tuple[Array, Array]:
+    if noise is None:
+        noise = Normal(1, 1)
+    if isinstance(noise, Normal):
+        noise = noise.rule()
+    parts = [as_array("noise", x) for x in noise] if isinstance(noise, tuple | list) else []
+    if len(parts) != 2 or parts[0].ndim not in (1, 2) or parts[1].shape != parts[0].shape[:1]:
+        raise ValueError("noise must be None, Normal(dim) or (nodes[N, E], probabilities[N])")
+    # If these are traced and bad, the model's own check of its rows catches them.
+    Checks().distribution("noise probabilities", widen(parts[1], dtype), 1)
+    return parts[0].reshape(len(parts[0]), -1).astype(dtype), parts[1].astype(dtype)
