@@ -107,7 +107,8 @@ def _climb(target: Target, z: Array, radius: Array) -> tuple[Peaks, Array]:
             return gradient, (height, gradient)
 
         hessian, (height, gradient) = jax.jacfwd(slope, has_aux=True)(z)
-        return height, *(jnp.where(jnp.isfinite(x), x, 0) for x in (gradient, -hessian))
+        gradient, hessian = (jnp.where(jnp.isfinite(x), x, 0) for x in (gradient, hessian))
+        return height, gradient, -hessian
 
     def body(state: tuple) -> tuple:
         count, active, is_nan, peaks, local, step, reach = state
@@ -120,7 +121,7 @@ def _climb(target: Target, z: Array, radius: Array) -> tuple[Peaks, Array]:
         )
         length = (jnp.abs(step) / radius[:, None]).max(0)
         reach = jnp.where(better, jnp.maximum(reach, 4 * length), jnp.minimum(reach, length) / 4)
-        step, factor, plain = jax.vmap(_newton, -1, -1)(*local, reach * radius[:, None])
+        step, factor, plain = jax.vmap(_newton, -1, -1)(local[0], local[1], reach * radius[:, None])
         gain = total(step * local[0], 0)
         arrived = (gain < 1e-4) & (plain | ~better) | (gain == 0) | (z + step == z).all(0)
         peaks = select(active, Peaks(z, level, factor), peaks)
