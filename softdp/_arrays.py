@@ -38,7 +38,8 @@ def concrete(x: Array) -> np.ndarray | None:
 
 
 def _off_host(x: Array) -> bool:
-    return isinstance(x, jax.Array) and any(d.platform != "cpu" for d in x.sharding.device_set)
+    devices: Any = x.sharding.device_set if isinstance(x, jax.Array) else ()
+    return any(device.platform != "cpu" for device in devices)
 
 
 def namespace(*arrays: Array) -> Any:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from softdp._arrays import Array, as_array, float_type, namespace
-from softdp._checks import Checks, require_memory, subscript
+from softdp._checks import BadValue, Checks, require_memory, subscript
+from softdp._formats.base import NO_PROBABILITY
 from softdp._formats.ragged import from_csr
 from softdp._mdp import MDP
 
@@ -264,4 +265,14 @@ def _assemble(rows: Any, rewards: Array, discount: Any, options: dict) -> MDP:
         rows = sparse.csr_array(rows if rows.dtype.itemsize >= 4 else rows.astype(np.float32))
     if not _is_sparse(rows):
         return MDP(rows.reshape(size, -1, size), rewards, discount, **options)
-    return MDP(from_csr(rows, rows.shape[0] // size), rewards, discount, **options)
+    actions = rows.shape[0] // size
+    try:
+        return MDP(from_csr(rows, actions), rewards, discount, **options)
+    except BadValue as error:
+        if error.argument.startswith("transitions"):  # name the successor, not its place in a list
+            state, action = error.index[:2]
+            row = rows[[state * actions + action]].toarray()[0]
+            if (bad := ~((row >= 0) & (row < np.inf))).any():
+                entry = subscript("transitions", (state, action, int(bad.argmax())))
+                raise ValueError(f"{entry} {NO_PROBABILITY.format(row[bad][0])}") from None
+        raise

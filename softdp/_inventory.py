@@ -46,7 +46,7 @@ def inventory(
 
     # What demand does to the stock depends on neither the order nor the goods in transit.
     stock = np.stack(np.unravel_index(np.arange(stocks), (levels,) * life))
-    served_first = (np.cumsum(stock, 0) if issue == "lifo" else np.cumsum(stock[::-1], 0)[::-1])
+    served_first = np.cumsum(stock, 0) if issue == "lifo" else np.cumsum(stock[::-1], 0)[::-1]
     places = levels ** np.arange(life - 2, -1, -1)
     most = min(life * max_order, MOST_DEMAND)  # any more demand also empties the shelves
     lumped = np.append(chances[:most], chances[most:].sum())

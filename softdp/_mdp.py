@@ -358,7 +358,7 @@ def _validated(
         log_weights = namespace(weights, allowed).log(_where(allowed, weights, 1.0))
     rewards = _rewards(checks, arrays["rewards"], allowed, terminal, dtype)
 
-    kernel, rows = transitions.normalised(*rewards.shape[-2:], dtype)
+    kernel, rows = transitions.normalised(rewards.shape[-2], rewards.shape[-1], dtype)
     exits = widen(arrays["exit_prob"], dtype) if "exit_prob" in arrays else None
     exits = _exits(checks, rows, exits, allowed & (arrays["rewards"] != -np.inf))
     if terminal is not None:

@@ -34,9 +34,9 @@ def stack(mdps: Iterable[MDP]) -> MDP:
     used = [name for name in _OPTIONAL if any(getattr(p, name) is not None for p in parts)]
     kernels = _alike([p.kernel for p in parts], len(mdps[0].batch_shape))
     parts = [_filled(mdp, used, kernel) for mdp, kernel in zip(mdps, kernels, strict=True)]
-    size = len(mdps) * sum(x.nbytes for x in jax.tree.leaves(parts[0]))
+    needed = len(mdps) * sum(x.nbytes for x in jax.tree.leaves(parts[0]))
     require_memory(
-        size, f"a stack of {len(mdps):,} models", "Use softdp.Sparse, or smaller stacks."
+        needed, f"a stack of {len(mdps):,} models", "Use softdp.Sparse, or smaller stacks."
     )
 
     def join(*leaves: Array) -> Array:
@@ -51,7 +51,7 @@ def stack(mdps: Iterable[MDP]) -> MDP:
 def _filled(mdp: MDP, used: list[str], kernel: Format) -> Parts:
     """The parts of a model, with defaults in place of the optional ones that others have."""
     parts = parts_of(mdp)
-    defaults = {
+    defaults: dict[str, Array] = {
         name: jnp.log(mdp.action_weights) if name == "log_weights" else getattr(mdp, name)
         for name in used
         if getattr(parts, name) is None

@@ -82,7 +82,7 @@ def tune_alpha(
         span = jnp.where(span > 0, span, jnp.where(top != 0, jnp.abs(top), 1))
         low, high = span * (1e-8 if dtype == np.float64 else 1e-5), span * 1e4
     elif len(bounds) == 2 and 0 < bounds[0] < bounds[1] < np.inf:
-        low, high = (np.asarray(x, dtype) for x in bounds)
+        low, high = (jnp.asarray(x, dtype) for x in bounds)
     else:
         raise ValueError(f"bounds must be (low, high) with 0 < low < high, got {bounds}")
     ends = (pad_rank(x, len(batch)) for x in (low, high))
@@ -123,7 +123,7 @@ def _search(
     step, root, entropy = scan(jnp.log(low), jnp.log(high), POINTS)
 
     def refine(_: Array, state: tuple) -> tuple:
-        step, root, _ = scan(*state[0], SPLITS)
+        step, root, _ = scan(state[0][0], state[0][1], SPLITS)
         lost = jnp.isnan(root) | jnp.isnan(state[1])  # rounding can hide a crossing this fine
         return jax.tree.map(functools.partial(jnp.where, lost), state, (step, root))
 

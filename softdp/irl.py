@@ -74,12 +74,16 @@ def counts(mdp: MDP, trajectories: Any) -> Array:
         sizes = {"time": mdp.horizon or 1, "states": mdp.num_states, "actions": mdp.num_actions}
         for (name, size), x in zip(sizes.items(), index, strict=True):
             bad = alive & ((x < 0) | (x >= size))
-            checks.refuse(f"trajectory {number}: {name}", bad, x, f"is {{}}, outside [0, {size})", x.ndim)
+            checks.refuse(
+                f"trajectory {number}: {name}", bad, x, f"is {{}}, outside [0, {size})", x.ndim
+            )
         columns.append(xp.stack([*index, alive]).reshape(4, -1).astype(np.int32))
     if not columns:
         raise ValueError("there are no trajectories")
     *index, alive = namespace(*columns).concatenate(columns, 1)
-    table = jnp.zeros(tuple(sizes.values()), mdp.dtype).at[tuple(index)].add(alive.astype(mdp.dtype))
+    table = (
+        jnp.zeros(tuple(sizes.values()), mdp.dtype).at[tuple(index)].add(alive.astype(mdp.dtype))
+    )
     table = jnp.where(checks.valid, table, jnp.nan)
     return table[0] if mdp.horizon is None else table
 
@@ -194,8 +198,8 @@ def _fit(
             )
             return optax.apply_updates(params, updates), after
 
-        moved = lax.cond(running, move, lambda: (params, state.optimizer))
-        return _State(*moved, solution, size, state.steps + running, running)
+        moved, memory = lax.cond(running, move, lambda: (params, state.optimizer))
+        return _State(moved, memory, solution, size, state.steps + running, running)
 
     params, optimizer_state, value = start
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(loss, params, value)[1])
@@ -223,4 +227,6 @@ def _scaled_norm(reward_fn: Callable[[Any], Array], params: Any, grad: Any) -> A
         unit = jnp.sqrt(jnp.mean(effect**2, 0) / rewards.size)
         return jnp.abs(gradient / jnp.where(unit > 0, unit, 1)).max(initial=0)
 
-    return jnp.stack(jax.tree.leaves(jax.tree.map(scaled, grad, effects))).max().astype(rewards.dtype)
+    return (
+        jnp.stack(jax.tree.leaves(jax.tree.map(scaled, grad, effects))).max().astype(rewards.dtype)
+    )

@@ -78,7 +78,9 @@ def gridworld(
     cells = grid_cells(layout)
     paid = {"X": -100.0, **(rewards or {})}
     if unknown := set(cells.ravel().tolist()) - set("#S.F GH" + terminals) - set(paid):
-        raise ValueError(f"the map holds {sorted(unknown)}; give them a reward or make them terminal")
+        raise ValueError(
+            f"the map holds {sorted(unknown)}; give them a reward or make them terminal"
+        )
     (height, width), flat = cells.shape, cells.ravel()
     state = np.arange(flat.size)[:, None]
     down, right = np.array(list(MOVES.values())).T

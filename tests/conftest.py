@@ -1,5 +1,8 @@
 """Tests run in float64; those about JAX's default precision ask for the `float32` fixture."""
 
+import os
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -16,3 +19,13 @@ def float32():
 def precision(request):
     with jax.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture
+def published_data():
+    """A folder with other people's data files, which the repository does not carry."""
+    beside = Path(__file__).parents[2] / "shared" / "reference" / "data"
+    folder = Path(os.environ.get("SOFTDP_DATA", beside))
+    if not folder.is_dir():
+        pytest.skip("set SOFTDP_DATA to the folder with the published data")
+    return folder

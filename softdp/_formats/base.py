@@ -13,6 +13,8 @@ from softdp._arrays import Array, first_true, namespace, total, widen
 from softdp._checks import rows_with
 from softdp._loops import anywhere
 
+NO_PROBABILITY = "is {}; a probability must be finite and >= 0"
+
 
 class Fault(NamedTuple):
     """Entries that are an error unless their row is ignored."""
@@ -86,6 +88,10 @@ class Kernel(abc.ABC):
     def entries(self) -> Callable[[], tuple[Array, Array, Array]] | None:
         """If the format is sparse: a function giving flat (s·A + a, successor, probability)."""
         return None
+
+    def drift(self, value: Array) -> Array:
+        """`expected(value) - value[:, None]`, slower but without cancellation where possible."""
+        return self.expected(value) - value[:, None]
 
     def mixed(self, weights: Array, value: Array) -> Array:
         """`expected`, summed over the actions with `[S, A, L]` weights."""
@@ -196,7 +202,7 @@ def normalise_rows(name: str, given: Array, dtype: np.dtype) -> tuple[Array, Row
     used = probs > 0
     terms = np.einsum("...k->...", used, dtype=np.int32) if xp is np else used.sum(-1)
     terms = terms.max((-2, -1))
-    fault = Fault(name, bad, given, "is {}; a probability must be finite and >= 0")
+    fault = Fault(name, bad, given, NO_PROBABILITY)
     rows = Rows(mass, terms, roundings(terms, probs.dtype == dtype), [fault])
     return probs / xp.where(mass > 0, mass, 1)[..., None], rows
 

@@ -64,6 +64,9 @@ class Dense(Format):
         states, actions, successors = self.probs.shape
         return product(self.probs.reshape(-1, successors), value).reshape(states, actions, -1)
 
+    def drift(self, value: Array) -> Array:
+        return lax.map(lambda own: product(own[0], value - own[1]), (self.probs, value))
+
     def cost(self, lanes: int) -> float:
         return self.probs.size * max(0.1 / lanes, 0.015)
 

@@ -111,7 +111,9 @@ class Events:
         if isinstance(evaluated[1], jax.core.Tracer):  # traced rows cannot be merged
             if pairs * self.events * ENTRY_BYTES > min(room, 2**28):
                 return None
-            successors, probs, rewards, _ = _evaluate(self, params, np.arange(self.states, dtype="i4"))
+            successors, probs, rewards, _ = _evaluate(
+                self, params, np.arange(self.states, dtype="i4")
+            )
             return Sparse(successors, probs), rewards
         if self._merged(evaluated)[0].nnz * ENTRY_BYTES * self.states / self.chunk > room:
             return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from softdp._arrays import Array, record
+from softdp._arrays import Array, record, total
 from softdp._formats.base import Chain, Kernel, Policy
 
 
@@ -15,6 +15,9 @@ class Mixture(Kernel):
 
     def expected(self, value: Array) -> Array:
         return self.base.mixed(self.weights[..., None], value)[:, None]
+
+    def drift(self, value: Array) -> Array:
+        return total(self.weights[..., None] * self.base.drift(value), 1)[:, None]
 
     def restrict(self, policy: Policy) -> Chain:
         chain = self.base.restrict(Policy.of(self.weights[..., None])._replace(lanes=policy.lanes))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, as_array, record, static, to_device
+from softdp._arrays import Array, as_array, namespace, record, static, to_device
 from softdp._batch import broadcast_map
 from softdp._checks import row_tolerance
 from softdp._formats.base import Fault, Format, Rows, roundings
@@ -53,7 +53,7 @@ class Operator(Format):
         problem = "is not a row of probabilities: expect must be linear in v, with weights >= 0"
         faults = [Fault("transitions", bent[..., None], mass, problem)]
         usable = (mass > 0) & (mass < np.inf)
-        where = jnp.where if isinstance(mass, jax.Array) else np.where
+        where = namespace(mass).where
         scale = where(usable, scale / where(usable, mass, 1), 0)
         return dataclasses.replace(given, _scale=scale), Rows(
             mass, terms, roundings(terms) + 4, faults

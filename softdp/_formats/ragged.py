@@ -73,8 +73,14 @@ class Ragged(Format):
         return Ragged(self.head.scaled(factor), self.pairs, self.next_states, self.probs * pieces)
 
     def expected(self, value: Array) -> Array:
-        rows = self.head.expected(value)
-        overflow = weighted_rows(self.next_states, self.probs, value)
+        return self._plus_overflow(self.head.expected(value), value, None)
+
+    def drift(self, value: Array) -> Array:
+        own = take(value, self.pairs // self.head.probs.shape[1])
+        return self._plus_overflow(self.head.drift(value), value, own)
+
+    def _plus_overflow(self, rows: Array, value: Array, base: Array | None) -> Array:
+        overflow = weighted_rows(self.next_states, self.probs, value, base)
         flat = rows.reshape(-1, rows.shape[-1]).at[self.pairs]
         return flat.add(overflow, mode="promise_in_bounds", wrap_negative_indices=False).reshape(
             rows.shape

@@ -81,6 +81,10 @@ class Sparse(Format):
             rows = stored(rows)
         return rows.reshape(*self.probs.shape[:2], -1)
 
+    def drift(self, value: Array) -> Array:
+        own = jnp.repeat(value, self.probs.shape[1], 0)
+        return stored(weighted_rows(*self._flat(), value, own)).reshape(*self.probs.shape[:2], -1)
+
     def cost(self, lanes: int) -> float:
         return self.probs.size * max(0.35 / lanes, 0.06)
 
@@ -114,15 +118,21 @@ class Sparse(Format):
 
 
 @jax.jit
-def weighted_rows(successors: Array, probs: Array, value: Array) -> Array:
+def weighted_rows(
+    successors: Array, probs: Array, value: Array, base: Array | None = None
+) -> Array:
     """Σₖ probs[r, k] value[successors[r, k]]: `[R, K]` tables and `[S, L]` values to `[R, L]`.
 
+    A `[R, L]` base is subtracted from the values first.
     The sum is written out, so that no `[R, K, L]` array is ever stored.
     """
 
     def columns(start: Array, width: int) -> Array:
         index, weight = (lax.dynamic_slice_in_dim(x, start, width, 1) for x in (successors, probs))
-        terms = [weight[:, k, None] * take(value, index[:, k]) for k in range(width)]
+        reached = [take(value, index[:, k]) for k in range(width)]
+        terms = [
+            weight[:, k, None] * (x if base is None else x - base) for k, x in enumerate(reached)
+        ]
         return sum(terms[1:], terms[0])
 
     width = probs.shape[1]

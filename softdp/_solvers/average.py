@@ -20,6 +20,7 @@ from softdp._solvers.task import Plan, Task
 
 STAGES = 6
 MOST_BACKUPS = 10**5  # in one stage
+_OUTCOMES = Status.DIVERGED, Status.CONVERGED, Status.MULTICHAIN, Status.MAX_ITER
 
 
 class Average(NamedTuple):
@@ -65,7 +66,7 @@ def solve(kernel: Kernel, task: Task) -> Average:
         capped = (outcome.status == np.int32(Status.MAX_ITER)) | (iterations >= cap)
         status = jnp.select(
             [~jnp.isfinite(bound), done, apart, capped | (task.tol is None)],
-            np.array([Status.DIVERGED, Status.CONVERGED, Status.MULTICHAIN, Status.MAX_ITER], "i4"),
+            [np.int32(s) for s in _OUTCOMES],
             np.int32(Status.PRECISION_LIMIT),
         )
         gap = block.advantage(at, outcome.ahead) - residual[:, None]

@@ -84,6 +84,11 @@ class Block:
     def leak(self) -> Array:
         return leak_of(self.task.complement, self.task.exit_prob)
 
+    def step_size(self) -> Array:
+        """The most reward and entropy that one step can gain or lose."""
+        sizes = stored(jnp.where(self.allowed, jnp.abs(self.task.rewards), 0))
+        return sizes.max((0, 1)) + self.task.alpha * self.surprise
+
     def per_lane(self, x: Array, dtype: type | None = None) -> Array:
         return jnp.broadcast_to(jnp.asarray(x, dtype or self.dtype), (self.lanes,))
 
@@ -104,6 +109,12 @@ class Block:
     def residual(self, at: Iterate, ahead: Array) -> Array:
         """TV − V: the soft maximum of the advantages."""
         return self.with_maximum(lambda maximum: maximum(self.advantage(at, ahead)))
+
+    def sharp_residual(self, at: Iterate) -> Array:
+        """`residual`, from differences between values, so that their size adds no rounding."""
+        drift = self.kernel.drift(at.rest)
+        lost = self.leak * (drift + at.rest[:, None] + at.offset)
+        return self.soft_max(drift + (self.task.rewards - lost))
 
     def rounding(self, radius: Array, residual: Array) -> Array:
         """A bound on the error of a computed residual of size `residual`.

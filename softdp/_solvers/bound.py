@@ -33,7 +33,9 @@ def tail(block: Block, low: Array, high: Array) -> tuple[Array, Array]:
 def certify(block: Block, at: Iterate, residual: Array) -> Certificate:
     low, high = residual.min(0), residual.max(0)
     lower, upper = tail(block, low, high)
-    shift = jnp.where((lower <= 0) & (upper >= 0), 0, lower / 2 + upper / 2)
+    # Move to the middle of the interval, unless it holds 0 or only rounding says it does not.
+    blur = 2 * block.roundoff * at.radius
+    shift = jnp.where((low <= blur) & (high >= -blur), 0, lower / 2 + upper / 2)
     largest = jnp.maximum(high, -low)
     scale = jnp.abs(at.offset + shift) + at.radius + largest
     rounding, noise = block.rounding(at.radius, largest), block.noise(at, largest)

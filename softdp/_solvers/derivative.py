@@ -56,12 +56,14 @@ def _tangent(function: Callable, primals: Any, tangents: Any) -> Array:
     leaves, tree = jax.tree.flatten(primals)
     moving = {
         place: tangent
-        for place, tangent in enumerate(tree.flatten_up_to(tangents))
+        for place, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
     }
 
     def of_moving(changed: dict[int, Array]) -> Array:
-        return function(*tree.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]))
+        return function(
+            *jax.tree.unflatten(tree, [changed.get(i, x) for i, x in enumerate(leaves)])
+        )
 
     return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))[1]
 

@@ -95,7 +95,8 @@ def _sparse(kernel: Kernel, transposed: bool, request: Request) -> tuple[Array, 
     from softdp._solvers import sparse_lu  # SciPy's sparse solvers take long to import
 
     def on_host(*arguments: object) -> tuple[np.ndarray, np.ndarray]:
-        return sparse_lu.solve(*jax.tree.map(np.asarray, arguments), transposed)
+        kernel, request = jax.tree.map(np.asarray, arguments)
+        return sparse_lu.solve(kernel, request, transposed)
 
     shapes = (request.rhs, request.allowance)
     return jax.pure_callback(on_host, shapes, kernel, request, vmap_method="sequential")

@@ -61,21 +61,33 @@ def iterate(block: Block, plan: Plan, at: Iterate, wanted: Array, aim: Array | f
         stalled = idle >= 2
         if plan.method == "value_iteration":  # without rounding, every backup would set a record
             stalled = (backups - best_at - 8) * block.least_leak > 1
-        goal, status = _judge(block, proof, noisy, stalled, aim)
+        # A lane at the level of rounding gets one more step, unless it started there.
+        polished = noisy & ((search.best <= proof.floor) | (backups == 1))
+        goal, status = _judge(block, proof, polished, stalled, aim)
         # A start that is good enough as it stands is not polished to meet the aim.
         stalled |= (backups == 1) & (status == np.int32(Status.CONVERGED))
         status = jnp.where(active, status, previous.status)
-        active &= (proof.slack > goal) & ~stalled & (backups < cap) & jnp.isfinite(proof.bound)
+        wanting = proof.slack > goal
+        if sharpen := block.dtype == np.float32 and task.tol is None:
+            # Rounding of the residual adds up along paths that do not mix, unseen by the slack.
+            blurred = block.roundoff * at.radius > 1e-5 * block.least_leak * proof.scale
+            unsure = blurred & (search.best > proof.floor) & (plan.method != "value_iteration")
+            wanting, stalled = wanting | unsure, stalled & ~unsure
+        active &= wanting & ~stalled & (backups < cap) & jnp.isfinite(proof.bound)
 
         def system() -> System:
             policy = block.greedy(at, ahead, residual, proof.noise)
             return System(block.kernel, policy, residual, block.even)
 
         def advance(old: _Search) -> _Search:
-            now = Situation(residual, proof, goal, old.best, backups, active)
+            rhs = residual
+            if sharpen:
+                rough = active & blurred & noisy
+                rhs = when(rough, lambda r: jnp.where(rough, block.sharp_residual(at), r), rhs)
+            now = Situation(rhs, proof, goal, old.best, backups, active)
             step = rule.step(block, system, now, old.memory)
-            offset = at.offset + jnp.where(block.even & (step.plain is not None), proof.shift, 0)
-            rest, plain = at.rest + step.change, 0
+            offset = at.offset + jnp.where(block.even, step.level, 0)
+            rest, plain = at.rest + step.change, jnp.zeros_like(backups)
             if step.plain is not None:
                 plain = jnp.where(active, jnp.minimum(step.plain, cap - backups - 1), 0)
                 rest = _plain_backups(block, Iterate(offset, rest, at.radius), plain)
@@ -98,14 +110,14 @@ def iterate(block: Block, plan: Plan, at: Iterate, wanted: Array, aim: Array | f
 
 
 def _judge(
-    block: Block, proof: Certificate, noisy: Array, stalled: Array, aim: Array | float
+    block: Block, proof: Certificate, polished: Array, stalled: Array, aim: Array | float
 ) -> tuple[Array, Array]:
     """The slack at which to stop, and the status if the lane stops now."""
     if (tol := block.task.tol) is None:
         # Chasing the last digits through rounding noise costs many steps; settle for fewer.
         relaxed = 5 if block.dtype == np.float64 else 30
-        enough = accuracy(block.dtype) * proof.scale * jnp.where(noisy, relaxed, 1)
-        goal, converged = enough * jnp.where(noisy, 1, aim), (proof.slack <= enough) | stalled
+        enough = accuracy(block.dtype) * proof.scale * jnp.where(polished, relaxed, 1)
+        goal, converged = enough * jnp.where(polished, 1, aim), (proof.slack <= enough) | stalled
     else:
         room = tol * (1 - 4 * block.roundoff) - proof.rounding
         goal, converged = jnp.where(room > 0, room * aim, proof.rounding / 8), proof.slack <= room
@@ -131,8 +143,7 @@ def start(block: Block) -> Iterate:
     zero, task = block.zeros(), block.task
     if task.init is None:
         return Iterate(zero, block.zeros(block.states), zero)
-    allowed = jnp.where(block.allowed, jnp.abs(task.rewards), 0)
-    reach = (allowed.max((0, 1)) + task.alpha * block.surprise) / block.least_leak
+    reach = block.step_size() / block.least_leak
     return Iterate.centred(zero, jnp.clip(task.init, -reach, reach) + zero)
 
 

@@ -88,6 +88,8 @@ def _improve(
     task, eps = block.task, 2 * block.roundoff
     cap = 1000 + 2 * block.states if task.max_iter is None else task.max_iter
 
+    step_size = block.step_size()
+
     def residual_of(policy: Array, advantage: Array, value: Array) -> Array:
         own = _soft.policy_value(policy, advantage, task.alpha, task.log_weights, 1)
         return jnp.where(total(policy, 1) > 0, own, -value)
@@ -110,13 +112,16 @@ def _improve(
         switch = (gain > margin) | follows
         policy = jnp.where(switch[:, None], jnp.where(rests[:, None], 0, greedy), old.policy)
         # A switch that closes a loop proves that the loop gains, unless the gain is rounding.
+        # And values so large that their rounding hides a step's reward have already run away.
         ends = _ways_out(block, (policy > 0) & running, total(policy, 1) == 0)[0]
         policy = jnp.where(ends[:, None], policy, old.policy)
-        diverged = (~ends & (gain > margin + eps**0.5 * scale)).any(0) | ~jnp.isfinite(scale)
+        gains = (gain > 64 * margin) | (gain + margin > step_size / 1000)
+        gains |= task.alpha > 100 * margin  # a soft policy gives up its exits for nothing less
+        diverged = (switch & ~ends & gains).any(0) | ~jnp.isfinite(scale)
 
         flat = ~(ends & (gain > 4 * margin)).any(0) & (error <= 2 * block.rounding(scale, error))
         calm = old.moved <= scale / 100
-        settled = flat & calm & ~(ends & (gain > margin)).any(0)
+        settled = flat & calm & (old.doubts == 0) & ~(ends & (gain > margin)).any(0)
         status = jnp.where(
             (old.backups + 1 >= cap) | (old.doubts >= 3), np.int32(Status.MAX_ITER), RUNNING
         )

@@ -27,6 +27,7 @@ class Situation(NamedTuple):
 
 class Step(NamedTuple):
     change: Array  # [S, L]
+    level: Array  # a constant to add to it, in the lanes that are solved up to one
     exact: Array  # it solved the greedy policy's equations as well as was asked
     plain: Array | None  # how many unchecked backups should follow
     memory: Any
@@ -38,20 +39,32 @@ class Method(NamedTuple):
 
 
 def _value_iteration(block: Block, system: Callable[[], System], now: Situation, _: None) -> Step:
-    return Step(now.residual, now.active & False, jnp.minimum(now.backups // 8, 256), None)
+    plain = jnp.minimum(now.backups // 8, 256)
+    return Step(now.residual, now.proof.shift, now.active & False, plain, None)
+
+
+def _level(block: Block, system: System, now: Situation, change: Array) -> Array:
+    """The constant that completes a Newton step.
+
+    The certificate's shift is a rougher estimate of it, which only float32 would notice.
+    """
+    if block.dtype == np.float64:
+        return now.proof.shift
+    return (now.residual - (change - system.apply(change))).mean(0) / block.least_leak
 
 
 def _policy_iteration(
-    block: Block, system: Callable[[], System], now: Situation, effort: Effort
+    block: Block, make: Callable[[], System], now: Situation, effort: Effort
 ) -> Step:
     """Newton's method on V = TV."""
+    system = make()
     if block.states <= linear.TINY:  # the loop itself refines the answer
-        change = linear.correct(system(), now.residual, now.goal, now.active, effort).x
-    else:
-        change, _, effort = linear.solve_checked(
-            system(), now.residual, block.least_leak, now.active, effort
-        )
-    return Step(change, now.active, None, effort)
+        change = linear.correct(system, now.residual, now.goal, now.active, effort).x
+        return Step(change, _level(block, system, now, change), now.active, None, effort)
+    change, _, effort = linear.solve_checked(
+        system, now.residual, block.least_leak, now.active, effort
+    )
+    return Step(change, block.zeros(), now.active, None, effort)
 
 
 class _Memory(NamedTuple):
@@ -92,9 +105,8 @@ def _adaptive(block: Block, make: Callable[[], System], now: Situation, last: _M
     )
     effort = effort._replace(spent=effort.spent + 3 * backup_cost)
     exact = ratio <= goal
-    return Step(
-        change, exact, plain, _Memory(effort, proof.size, ratio * proof.size, exact, misses)
-    )
+    memory = _Memory(effort, proof.size, ratio * proof.size, exact, misses)
+    return Step(change, _level(block, system, now, change), exact, plain, memory)
 
 
 def _no_effort(block: Block) -> Effort:

@@ -1,0 +1,50 @@
+"""Run softdp beside its peers, check every answer, and print the times."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import traceback
+from pathlib import Path
+
+import jax
+
+SUITES = "engine temperatures scale gradients continuous large interfaces accelerator".split()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
+    parser.add_argument("--json", type=Path, help="also write the results to this new file")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    if args.json and args.json.exists():
+        parser.error(f"{args.json} exists")
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # subprocesses share the GPU
+    jax.config.update("jax_enable_x64", True)
+    device = jax.devices()[0]
+    scale = "tiny" if args.tiny else "cpu" if device.platform == "cpu" else "gpu"
+    machine = f"{device.device_kind}, {os.cpu_count()} cores, {platform.machine()}"
+    report = {"machine": machine, "jax": jax.__version__, "scale": scale, "rows": [], "failed": []}
+    print(f"{machine}, JAX {jax.__version__}, float64")
+    for name in args.suites or SUITES:
+        print(f"\n{name}", flush=True)
+        try:
+            for row in importlib.import_module(f"benchmarks.{name}").suite(scale):
+                print(f"  {row}", flush=True)
+                report["rows"].append({"suite": name, **dataclasses.asdict(row)})
+        except Exception:  # a wrong answer fails the run, but the other suites still report
+            traceback.print_exc()
+            report["failed"].append(name)
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=1, default=float))
+    return bool(report["failed"])
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

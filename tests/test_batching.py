@@ -1,0 +1,105 @@
+"""Broadcasting, the caller's transformations, and continuation in α."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracle import Model, assert_certified, from_mdp, goto, random_model
+
+import softdp
+from softdp import problems
+
+
+def test_every_axis_broadcasts():
+    models = [random_model(seed) for seed in range(2)]
+    rewards = np.stack([random_model(seed).r for seed in range(3)])
+    gammas, alphas = np.array([0.5, 0.99]), np.array([0, 0.3])
+    P = np.stack([model.P for model in models])
+    mdp = softdp.MDP(P[:, None], rewards, gammas[:, None, None])
+    solution = softdp.solve(mdp, alphas[:, None, None, None])
+    assert solution.q.shape == solution.policy.shape == (2, 2, 2, 3, 6, 3)
+    assert mdp.transitions.size == P.size
+    for a, g, m, r in np.ndindex(2, 2, 2, 3):
+        truth = Model(P[m], rewards[r], gammas[g]).optimal(alphas[a])
+        assert np.abs(solution.value[a, g, m, r] - truth).max() <= solution.error_bound[a, g, m, r]
+
+
+@pytest.mark.parametrize("states", [6, 40])
+def test_many_models_by_stack_and_by_vmap(states):
+    models = [random_model(seed, states, gamma=0.99, extras=seed % 3 == 0) for seed in range(37)]
+    batch = softdp.stack(model.mdp() for model in models)
+    alphas = np.arange(37) % 2 * 0.2
+    truth = [model.optimal(alpha) for model, alpha in zip(models, alphas, strict=True)]
+    assert_certified(softdp.solve(batch, alphas, tol=1e-8), truth)
+    if states == 6:
+        assert_certified(jax.vmap(softdp.solve)(batch, alphas), truth)
+
+
+def test_stack_unifies_formats_and_checks_sizes():
+    a, b = random_model(0), random_model(1)
+    mixed = softdp.stack([a.mdp("sparse"), b.mdp(terminal=np.zeros(6, bool))])
+    assert_certified(softdp.solve(mixed), [a.optimal(), b.optimal()])
+    with pytest.raises(ValueError, match=r"mdps\[1\]"):
+        softdp.stack([a.mdp(), goto().mdp()])
+    with pytest.raises(ValueError, match="stacked"):
+        softdp.stack([a.mdp(), b.mdp("operator")])
+
+
+def test_garnets_from_a_batch_of_keys():
+    keys = jax.random.split(jax.random.key(0), 3)
+    batch = jax.vmap(lambda key: problems.garnet(key, 10))(keys)
+    truth = [from_mdp(problems.garnet(key, 10)).optimal(0.1) for key in keys]
+    assert_certified(softdp.solve(batch, 0.1), truth)
+
+
+def test_nested_vmap_and_scan():
+    model, alphas = random_model(0), jnp.array([0.0, 0.1, 1.0])
+    mdp = model.mdp()
+
+    def warm(rewards):
+        def step(value, alpha):
+            solution = softdp.solve(mdp.replace(rewards=rewards), alpha, init=value)
+            return solution.value, solution
+
+        return jax.lax.scan(step, jnp.zeros(6), alphas)[1]
+
+    scales = np.array([[1.0, 2.0], [3.0, 4.0]])
+    solution = jax.jit(jax.vmap(jax.vmap(warm)))(scales[..., None, None] * model.r)
+    truth = [model._replace(r=k * model.r).optimal(float(a)) for k in scales.flat for a in alphas]
+    assert_certified(solution, np.reshape(truth, (2, 2, 3, 6)))
+
+
+def test_lanes_over_several_blocks():
+    model = random_model(0, gamma=0.0)
+    gammas = np.linspace(0, 0.99, 300)
+    solution = softdp.solve(model.mdp().replace(discount=gammas), 0.1)
+    assert_certified(solution, [model._replace(gamma=gamma).optimal(0.1) for gamma in gammas])
+
+
+def test_continuation_on_awkward_grids(precision):
+    """Entropy overtakes the exit near α = 0.72, where V*(α) bends sharply."""
+    with jax.enable_x64(True):
+        model = from_mdp(problems.gridworld(["......"] * 5 + [".....G"], 0.99, slip=0.2))
+    rng = np.random.default_rng(0)
+    smooth = np.geomspace(1e-3, 10, 1500)
+    repeated = rng.choice(np.r_[0, 0, 1e-30, 1e4, rng.random(40)], 1500)
+    for alphas in (smooth, repeated, rng.random(1500), np.zeros(1500), np.linspace(2, 0, 1500)):
+        solution = softdp.solve(model.mdp("sparse"), alphas)
+        some = np.r_[0, 1499, rng.integers(1500, size=25)]
+        truth = np.array([model.optimal(alpha) for alpha in alphas[some]])
+        error = assert_certified(jax.tree.map(lambda x, some=some: x[some], solution), truth)
+        assert np.all(error <= (1e-9 if precision == "float64" else 1e-4) * np.abs(truth).max(1))
+        assert solution.converged.all()
+
+
+def test_continuation_saves_work_and_crosses_other_axes():
+    model, alphas = random_model(0, 40), np.geomspace(1e-2, 10, 2000)
+    alphas[7] = -1
+    mdp = model.mdp("sparse").replace(discount=np.array([0.9, 0.99]))
+    solution = jax.jit(jax.vmap(lambda alpha: softdp.solve(mdp, alpha, tol=1e-6)))(alphas)
+    assert np.flatnonzero(~solution.converged.all(1)).tolist() == [7]
+    assert np.median(solution.iterations) == 1
+    for lane in (6, 8, 1234):
+        truth = [model._replace(gamma=gamma).optimal(alphas[lane]) for gamma in (0.9, 0.99)]
+        assert_allclose(solution.value[lane], truth, atol=1e-6, rtol=0)

@@ -1,0 +1,82 @@
+"""Inverse reinforcement learning, and the examples that plan and learn."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+from oracle import goto, random_model
+
+import softdp
+from examples import bus_engines, reward_recovery, soft_q_learning
+from softdp import irl
+
+FEATURES = np.random.default_rng(0).normal(size=(6, 3, 2)) * [1, 1e-4]
+TRUTH = np.array([0.7, -3e3])
+
+
+def linear(params):
+    return FEATURES @ params["weights"]
+
+
+def exact_counts(mdp):
+    return 1000 * softdp.occupancy(
+        mdp, softdp.solve(mdp.replace(rewards=FEATURES @ TRUTH), 1).policy
+    )
+
+
+@pytest.mark.parametrize("horizon", [None, 3])
+def test_exact_counts_give_the_true_rewards_whatever_their_units(horizon):
+    mdp = random_model(0).mdp(horizon=horizon)
+    fit = irl.fit(mdp, linear, {"weights": np.zeros(2)}, exact_counts(mdp))
+    assert fit.converged
+    assert_allclose(fit.params["weights"], TRUTH, rtol=1e-5)
+
+
+def test_another_optimiser_resumes_and_reports_that_it_has_not_converged():
+    mdp, options = random_model(0).mdp(), {"optimizer": optax.adam(0.05), "max_steps": 5}
+    data, start = exact_counts(mdp), {"weights": np.zeros(2)}
+    half = irl.fit(mdp, linear, start, data, **options)
+    warm = {"init": half.solution.value, "optimizer_state": half.optimizer_state}
+    resumed = irl.fit(mdp, linear, half.params, data, **options, **warm)
+    whole = irl.fit(mdp, linear, start, data, **{**options, "max_steps": 10})
+    assert not whole.converged and whole.steps == 10 and whole.log_likelihood > half.log_likelihood
+    assert_allclose(resumed.params["weights"], whole.params["weights"])
+
+
+def test_counts_and_bad_data():
+    mdp = goto(rewards=[[0, -np.inf], [0, 0]]).mdp()
+    assert irl.counts(mdp, [([0, 1, 1], [0, 1, 1]), ([1], [0])]).tolist() == [[1, 0], [1, 2]]
+    for message, data in [
+        (r"trajectory 1: states\[0\] is 2", [([0], [0]), ([2], [0])]),
+        (r"data\[0, 1\] is 1, but that action is forbidden", [([0], [1])]),
+        ("no choices", np.zeros((2, 2))),
+        ("must have shape", np.ones(2)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            irl.fit(mdp, lambda r: r, jnp.zeros((2, 2)), data)
+
+
+def test_rusts_estimates(published_data):
+    fit, errors = bus_engines.main([str(published_data)])
+    assert fit.converged
+    assert_allclose([fit.params["RC"], fit.params["θ11"]], [10.0750, 2.2930], atol=2e-4)
+    assert_allclose([fit.log_likelihood, *errors], [-163.584, 1.582, 0.639], atol=1e-3)
+
+
+def test_bus_engines_on_simulated_data():
+    fit, errors = bus_engines.main(["--buses", "200"])
+    assert fit.converged
+    assert np.all(np.abs(np.array(jax.tree.leaves(fit.params)) - [10, 2.3]) < 4 * errors)
+
+
+def test_reward_recovery(tmp_path):
+    truth, fit = reward_recovery.main(["--episodes", "500", "--out", str(tmp_path / "map.png")])
+    assert_allclose(fit.params, truth, atol=0.15)
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_soft_q_learning():
+    errors = soft_q_learning.main(["--rounds", "600"])
+    assert errors[-1] < 0.02 * errors[0]
