@@ -11,7 +11,16 @@ from pathlib import Path
 
 import jax
 
-SUITES = "engine temperatures scale gradients continuous large interfaces accelerator".split()
+SUITES = [
+    "engine",
+    "temperatures",
+    "scale",
+    "gradients",
+    "continuous",
+    "large",
+    "interfaces",
+    "accelerator",
+]
 
 
 def main() -> int:

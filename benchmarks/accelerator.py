@@ -1,4 +1,4 @@
-"""Correctness checks, and the backup's share of what the device can do. Needs no optional package."""
+"""Correctness checks, and the backup's share of the device's peak. Needs no optional package."""
 
 from collections.abc import Iterator
 

@@ -44,7 +44,8 @@ class Row:
         if self.peer_seconds is not None and self.speedup is not None:
             line += f"; {self.peer} {self.peer_seconds * 1e3:,.2f} ms, {self.speedup:,.2f}x"
             if self.target is not None:
-                line += f" (target {self.target:.3g}x: {'met' if self.speedup >= self.target else 'MISSED'})"
+                verdict = "met" if self.speedup >= self.target else "MISSED"
+                line += f" (target {self.target:.3g}x: {verdict})"
         notes = (
             f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in self.notes.items()
         )

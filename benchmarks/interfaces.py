@@ -1,4 +1,4 @@
-"""softdp against itself: `auto` against the fixed methods, and one way of calling against another."""
+"""softdp against itself: `auto` against fixed methods, and one way of calling against another."""
 
 import subprocess
 import sys

@@ -4,11 +4,11 @@ Concrete input is handled in NumPy: that compiles nothing, and keeps float64 unt
 to the working precision. Tracers and arrays on an accelerator take the same code through `jnp`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
-import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np

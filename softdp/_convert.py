@@ -54,10 +54,8 @@ def from_arrays(
         rewards = namespace(R).broadcast_to(R[:, None], pairs)
     elif R.shape == pairs:
         rewards = R
-    elif (
-        R.shape == P.shape
-        or (R.ndim == 3 or _is_sparse(R))
-        and math.prod(R.shape) == math.prod(P.shape)
+    elif R.shape == P.shape or (
+        (R.ndim == 3 or _is_sparse(R)) and math.prod(R.shape) == math.prod(P.shape)
     ):
         rewards = _expected_rewards(rows, _as_rows("R", R, layout)).reshape(pairs)
     else:

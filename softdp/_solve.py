@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from softdp._arrays import Array, as_array, concrete, pad_rank, widen
-from softdp._batch import batch_of, raise_rank
+from softdp._batch import raise_rank
 from softdp._checks import Checks, common_batch, require_memory, shaped
 from softdp._mdp import MDP, Parts, parts_of
 from softdp._solution import Solution, report

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from softdp._arrays import Array, as_array, namespace, to_device
 from softdp._checks import require_memory
@@ -29,7 +28,7 @@ def stack(mdps: Iterable[MDP]) -> MDP:
     for i, size in enumerate(sizes):
         if size != sizes[0]:
             raise ValueError(
-                f"mdps[{i}] has (states, actions, horizon, batch) = {size}, but mdps[0] has {sizes[0]}"
+                f"mdps[{i}] has (S, A, horizon, batch) = {size}, but mdps[0] has {sizes[0]}"
             )
     used = [name for name in _OPTIONAL if any(getattr(p, name) is not None for p in parts)]
     kernels = _alike([p.kernel for p in parts], len(mdps[0].batch_shape))

@@ -11,7 +11,7 @@ from jax import lax
 from softdp._arrays import Array, as_array, concrete, pad_rank, record, widen
 from softdp._checks import Checks, common_batch, first_index, shaped, subscript
 from softdp._mdp import MDP, parts_of
-from softdp._solution import Solution, report
+from softdp._solution import Solution
 from softdp._solve import plan_for, solve_as
 from softdp._solvers.task import Plan
 
@@ -37,7 +37,7 @@ class Tuned:
 
 
 def mean_entropy(solution: Solution, weights: Array) -> Array:
-    """The policy's entropy averaged with `[..., S]` weights, and over time if there is a horizon."""
+    """The policy's entropy averaged with `[..., S]` weights, and over any horizon."""
     entropy = solution.entropy
     if entropy.ndim > solution.status.ndim + 1:
         entropy = entropy.mean(-2)

@@ -23,8 +23,13 @@ def assert_default_accuracy(solution, truth):
 
 @pytest.mark.parametrize(
     ("form", "method", "extras"),
-    [("dense", "auto", False), ("sparse", "auto", True), ("operator", "auto", True)]
-    + [("sparse", "value_iteration", False), ("dense", "policy_iteration", True)],
+    [
+        ("dense", "auto", False),
+        ("sparse", "auto", True),
+        ("operator", "auto", True),
+        ("sparse", "value_iteration", False),
+        ("dense", "policy_iteration", True),
+    ],
 )
 def test_the_bound_covers_the_error(form, method, extras, precision):
     for seed, gamma in enumerate([0.1, 0.5, 0.9, 0.99, 0.999, 0.9995] * 2):

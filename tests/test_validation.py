@@ -14,6 +14,7 @@ import softdp
 from softdp import MDP, Sparse, Status
 
 P, R = goto().P, goto().r
+ONE = np.ones((2, 2, 1))
 
 
 def changed(array, index, value):
@@ -28,8 +29,8 @@ BAD_VALUES = [
     ("transitions[1, 1] sums to 1.0001", {"transitions": changed(P, (1, 1, 0), 1e-4)}),
     ("transitions[0, 1, 0] is -0.5", {"transitions": changed(P, (0, 1), [-0.5, 1.5])}),
     ("transitions[1, 0, 1] is nan", {"transitions": changed(P, (1, 0, 1), np.nan)}),
-    ("next_states[1, 0, 0] is 2", {"transitions": Sparse([[[0], [1]], [[2], [1]]], P[..., :1] * 0 + 1)}),
-    ("next_states[0, 1, 0] is -1", {"transitions": Sparse([[[0], [-1]], [[0], [1]]], P[..., :1] * 0 + 1)}),
+    ("next_states[1, 0, 0] is 2", {"transitions": Sparse([[[0], [1]], [[2], [1]]], ONE)}),
+    ("next_states[0, 1, 0] is -1", {"transitions": Sparse([[[0], [-1]], [[0], [1]]], ONE)}),
     ("rewards[1, 0] is nan", {"rewards": changed(R, (1, 0), np.nan)}),
     ("rewards[0, 1] is inf", {"rewards": changed(R, (0, 1), np.inf)}),
     ("state[1] has no allowed action", {"action_mask": [[True, True], [False, False]]}),

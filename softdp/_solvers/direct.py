@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from softdp._arrays import Array
-from softdp._loops import when
 from softdp._batch import on_cpu
 from softdp._formats.base import Kernel
+from softdp._loops import when
 
 SPARSE_FROM = 257  # states; a smaller model never holds a host callback
 

@@ -6,9 +6,9 @@ import math
 import jax.numpy as jnp
 
 from softdp._arrays import Array, stored, total
-from softdp._loops import select, when
 from softdp._batch import Group, absorbs_vmap, batch_of, map_groups
 from softdp._formats.base import Kernel, Policy
+from softdp._loops import select, when
 from softdp._solvers import average, continuation, discounted, episodic, horizon, linear
 from softdp._solvers.block import Block, evenly_leaking
 from softdp._solvers.krylov import norm

@@ -13,8 +13,8 @@ from jax import lax
 
 from softdp import _soft
 from softdp._arrays import Array, first_true, largest, stored, total
-from softdp._loops import loop, select
 from softdp._formats.base import Policy
+from softdp._loops import loop, select
 from softdp._solution import Status
 from softdp._solvers import linear
 from softdp._solvers.block import Block, Iterate
@@ -172,7 +172,7 @@ def solve(block: Block, wanted: Array, callbacks: bool) -> Result:
         return (select(sign == 0, search, answer), bonus), (search.value, proved)
 
     signs = jnp.array([0, 1, -1], block.dtype)
-    (answer, bonus), (values, proved) = lax.scan(run, (first, zero), signs)
+    (answer, _), (values, proved) = lax.scan(run, (first, zero), signs)
     value, status = answer.value, answer.status
     bound = jnp.maximum((values[1] - value).max(0), (value - values[2]).max(0))
     proved = proved[1] & proved[2] & (status == Status.CONVERGED)

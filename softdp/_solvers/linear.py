@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from softdp._arrays import Array, stored
-from softdp._loops import loop, select, when
 from softdp._formats.base import Kernel, Linear, Policy
+from softdp._loops import loop, select, when
 from softdp._solvers import krylov
 from softdp._solvers.block import accuracy
 from softdp._solvers.direct import Request, dense_solve, direct_solver, first_price

@@ -14,7 +14,7 @@ MOST_FILL = 2e8  # entries in the envelope; the factors themselves are several t
 def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
     """Factorise the lanes whose estimated price is within their allowance."""
     assert kernel.entries is not None
-    states, actions, lanes = request.weights.shape
+    states, actions, _ = request.weights.shape
     pairs, successors, probs = kernel.entries()
     diagonal = np.arange(states, dtype=np.int32)
     x, prices = np.full_like(request.rhs, np.nan), np.zeros_like(request.allowance)
