@@ -78,13 +78,25 @@ def to_device(x: Array, dtype: Any = None) -> Array:
     """A JAX array that stays concrete if `x` is, and shares no memory with the caller's."""
     if isinstance(x, jax.Array):
         return x if dtype is None else x.astype(dtype)
+    # A CPU adopts memory that is aligned to 64 bytes, so this is the only copy made there.
+    x = np.asarray(x)
+    dtype = jax.dtypes.canonicalize_dtype(dtype or x.dtype)
+    raw = np.empty(x.size * dtype.itemsize + 64, np.uint8)
+    copy = raw[-raw.ctypes.data % 64 :][: raw.size - 64].view(dtype).reshape(x.shape)
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
-        return jax.device_put(np.array(x, dtype, order="C"))
+        copy[...] = x
+        return jax.device_put(copy)
 
 
 def pad_rank(x: Array, ndim: int) -> Array:
     """`x` with axes of length one in front, up to `ndim` axes."""
     return x if x.ndim == ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
+
+
+def zeroed(x: Array, bad: Array) -> Array:
+    """`x` with 0 for its bad entries. A concrete table without any is not copied."""
+    xp = namespace(x, bad)
+    return x if xp is np and not bad.any() else xp.where(bad, 0, x)
 
 
 def repair(x: Array, bad: Array, fill: float) -> Array:
@@ -144,3 +156,8 @@ def first_true(flags: Array, axis: int) -> Array:
 def take(table: Array, index: Array) -> Array:
     """`table[index]` for indices known to be in range."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def scatter_add(sums: Array, index: Array, amounts: Array) -> Array:
+    """Add `amounts` to `sums[index]`, for indices known to be in range."""
+    return sums.at[index].add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)

@@ -175,7 +175,7 @@ def _occupancy(parts: Parts, initial: Array, policy: Array, options: dict) -> tu
     batch = batch_of((parts, task, policy), rank)
     start = jnp.broadcast_to(initial, (*batch, initial.shape[-1]))
     if parts.horizon is None:
-        states = invert(parts.kernel, policy, task.leak(), start, transposed=True, callbacks=True)
+        states = invert(parts.kernel, task, policy, start, transposed=True, callbacks=True)
         failed = jnp.isnan(states).any(-1)
         visits = jnp.where(failed[..., None], 0, states)[..., None] * policy
         visits = blank_terminal(visits, task.terminal)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, first_true, namespace, total, widen
-from softdp._checks import rows_with
+from softdp._arrays import Array, first_true, namespace, scatter_add, total, widen, zeroed
 from softdp._loops import anywhere
 
 NO_PROBABILITY = "is {}; a probability must be finite and >= 0"
@@ -93,6 +92,10 @@ class Kernel(abc.ABC):
         """`expected(value) - value[:, None]`, slower but without cancellation where possible."""
         return self.expected(value) - value[:, None]
 
+    def spread(self, flow: Array) -> Array:
+        """The transpose of `expected`: `[S, A, L]` to `[S, L]`."""
+        return jax.vjp(self.expected, jnp.zeros_like(flow[:, 0]))[1](flow)[0]
+
     def mixed(self, weights: Array, value: Array) -> Array:
         """`expected`, summed over the actions with `[S, A, L]` weights."""
         return total(weights * self.expected(value), 1)
@@ -117,20 +120,20 @@ class Kernel(abc.ABC):
             return columns.T
         pairs, successors, probs = self.entries()
         flat = jnp.zeros(states * states, weights.dtype)
-        flat = flat.at[pairs // actions * states + successors].add(
-            probs * weights.ravel()[pairs], mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        flat = scatter_add(flat, pairs // actions * states + successors, probs * weights.ravel()[pairs])
         return flat.reshape(states, states)
 
-    def restrict(self, policy: Policy) -> Chain:
-        """The chain of a policy. A deterministic one gathers its rows once."""
+    def restrict(self, policy: Policy, transposed: bool) -> Chain:
+        """The chain of a policy, or its transpose. A deterministic one gathers its rows once."""
 
-        def mix(value: Array) -> Array:
-            return self.mixed(weights, value)
+        def linear(kernel: Kernel, weights: Array) -> Linear:
+            if transposed:
+                return lambda value: kernel.spread(weights * value[:, None])
+            return lambda value: kernel.mixed(weights, value)
 
         if policy.lanes > 1 or (pick := self.pick) is None:
             weights = policy.weights()
-            return Chain(lambda use: use(mix), self.cost(policy.lanes))
+            return Chain(lambda use: use(linear(self, weights)), self.cost(policy.lanes))
 
         def chosen() -> tuple[Kernel, Array]:
             action, weight = policy.choice()
@@ -141,8 +144,8 @@ class Kernel(abc.ABC):
         return Chain(
             lambda use: lax.cond(
                 policy.single,
-                lambda: use(lambda value: weight * rows.expected(value)[:, 0]),
-                lambda: use(mix),
+                lambda: use(linear(rows, weight[:, None])),
+                lambda: use(linear(self, weights)),
             ),
             jnp.where(policy.single, rows.cost(1), self.cost(1)),
         )
@@ -196,8 +199,7 @@ def normalise_rows(name: str, given: Array, dtype: np.dtype) -> tuple[Array, Row
     xp = namespace(given)
     probs = widen(given, dtype)
     bad = ~((probs >= 0) & (probs < np.inf))
-    if xp is jnp or bad.any():
-        probs = xp.where(rows_with(bad)[..., None], 0, probs)
+    probs = zeroed(probs, bad)
     mass = np.einsum("...k->...", probs) if xp is np else probs.sum(-1)
     used = probs > 0
     terms = np.einsum("...k->...", used, dtype=np.int32) if xp is np else used.sum(-1)

@@ -79,9 +79,9 @@ class Dense(Format):
     def matrix(self, weights: Array) -> Array:
         return total(weights[..., None] * self.probs, 1)
 
-    def restrict(self, policy: Policy) -> Chain:
+    def restrict(self, policy: Policy, transposed: bool) -> Chain:
         if policy.lanes > 1:
-            return super().restrict(policy)
+            return super().restrict(policy, transposed)
         states, actions, _ = self.probs.shape
 
         def chosen() -> Array:
@@ -90,4 +90,5 @@ class Dense(Format):
             return weight * take(self.probs.reshape(-1, states), pairs)
 
         matrix = lax.cond(policy.single, chosen, lambda: self.matrix(policy.weights()[..., 0]))
+        matrix = stored(matrix.T) if transposed else matrix
         return Chain(lambda use: use(lambda value: product(matrix, value)), self.cost(1) / actions)

@@ -19,13 +19,9 @@ class Mixture(Kernel):
     def drift(self, value: Array) -> Array:
         return total(self.weights[..., None] * self.base.drift(value), 1)[:, None]
 
-    def restrict(self, policy: Policy) -> Chain:
-        chain = self.base.restrict(Policy.of(self.weights[..., None])._replace(lanes=policy.lanes))
-        factor = policy.weights()[:, 0]
-        return Chain(
-            lambda use: chain.using(lambda apply: use(lambda value: factor * apply(value))),
-            chain.cost,
-        )
+    def restrict(self, policy: Policy, transposed: bool) -> Chain:
+        weights = self.weights[..., None] * policy.weights()
+        return self.base.restrict(Policy.of(weights), transposed)
 
     def bandwidth(self) -> Array:
         return self.base.bandwidth()

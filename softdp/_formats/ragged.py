@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, as_array, namespace, record, take, widen
+from softdp._arrays import Array, as_array, namespace, record, scatter_add, take, widen, zeroed
 from softdp._checks import require_memory
 from softdp._formats.base import Fault, Format, Rows, roundings
 from softdp._formats.sparse import Sparse, weighted_rows
@@ -46,7 +46,7 @@ class Ragged(Format):
         probs = [widen(x, dtype) for x in (given.head.probs, given.probs)]
         bad = [~((x >= 0) & (x < np.inf)) for x in probs]
         broken = given._by_row(*(x.astype(np.int32) for x in bad)) > 0
-        head, pieces = (namespace(x).where(b, 0, x) for x, b in zip(probs, bad, strict=True))
+        head, pieces = map(zeroed, probs, bad)
         mass = given._by_row(head, pieces)
         terms = given._by_row(*((x > 0).astype(np.int32) for x in (head, pieces))).max((-2, -1))
         table = Ragged(Sparse(given.head.next_states, head), given.pairs, given.next_states, pieces)
@@ -81,10 +81,8 @@ class Ragged(Format):
 
     def _plus_overflow(self, rows: Array, value: Array, base: Array | None) -> Array:
         overflow = weighted_rows(self.next_states, self.probs, value, base)
-        flat = rows.reshape(-1, rows.shape[-1]).at[self.pairs]
-        return flat.add(overflow, mode="promise_in_bounds", wrap_negative_indices=False).reshape(
-            rows.shape
-        )
+        flat = scatter_add(rows.reshape(-1, rows.shape[-1]), self.pairs, overflow)
+        return flat.reshape(rows.shape)
 
     def cost(self, lanes: int) -> float:
         return self.head.cost(lanes) * (1 + 2 * self.probs.size / self.head.probs.size)

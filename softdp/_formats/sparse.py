@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, as_array, namespace, pad_rank, record, stored, take
+from softdp._arrays import Array, as_array, namespace, pad_rank, record, scatter_add, stored, take, zeroed
+from softdp._batch import on_cpu
 from softdp._checks import common_batch, require_memory
 from softdp._formats.base import Fault, Format, Rows, normalise_rows
 
@@ -60,7 +61,7 @@ class Sparse(Format):
         bad = (successors < 0) | (successors >= states)
         problem = f"is {{}}; states are numbered 0 to {states - 1}"
         rows.faults.append(Fault("transitions.next_states", bad, successors, problem))
-        successors = namespace(successors).where(bad, 0, successors).astype(np.int32)
+        successors = zeroed(successors, bad).astype(np.int32, copy=False)
         ndim = max(successors.ndim, probs.ndim)
         return Sparse(pad_rank(successors, ndim), pad_rank(probs, ndim)), rows
 
@@ -80,6 +81,24 @@ class Sparse(Format):
             # Fused with what follows, in three dimensions, this runs up to 7× slower on a CPU.
             rows = stored(rows)
         return rows.reshape(*self.probs.shape[:2], -1)
+
+    def spread(self, flow: Array) -> Array:
+        # JAX's own transpose scatters column by column, which is four times slower on a CPU.
+        (successors, probs), lanes = self._flat(), flow.shape[-1]
+        flow = stored(flow.reshape(-1, lanes))
+        rows = min(len(flow), max((2**16 if on_cpu() else 2**25) // (probs.shape[1] * lanes), 1))
+
+        def add(i: Array, sums: Array) -> Array:
+            start = jnp.minimum(i * rows, len(flow) - rows)  # the last chunk overlaps
+            index, weight, amount = (
+                lax.dynamic_slice_in_dim(x, start, rows) for x in (successors, probs, flow)
+            )
+            amount = jnp.where(start + jnp.arange(rows)[:, None] >= i * rows, amount, 0)
+            moved = (weight[..., None] * stored(amount)[:, None]).reshape(-1, lanes)
+            return scatter_add(sums, index.ravel(), moved)
+
+        zeros = jnp.zeros((len(self.probs), lanes), flow.dtype)
+        return lax.fori_loop(0, -(-len(flow) // rows), add, zeros)
 
     def drift(self, value: Array) -> Array:
         own = jnp.repeat(value, self.probs.shape[1], 0)

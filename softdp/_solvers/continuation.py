@@ -16,10 +16,12 @@ from softdp._arrays import Array, stored, take, total
 from softdp._batch import Group
 from softdp._formats.base import Kernel
 from softdp._solution import Status
-from softdp._solvers.task import Result, Task
+from softdp._solvers import discounted
+from softdp._solvers.block import Block
+from softdp._solvers.task import Plan, Result, Task
 
 FEWEST = 48  # temperatures; below this, continuation has nothing to gain
-NEIGHBOURS = 8
+NEIGHBOURS = 12
 NODE_AIM = 1 / 4  # interpolation magnifies the errors of its nodes, so they are solved tighter
 
 
@@ -64,8 +66,26 @@ def lagrange(alpha: Array, nodes: Array, usable: Array) -> Array:
     weights = jnp.where(used, jnp.where(others, x[None] / (x[None] - x[:, None]), 1).prod(1), 0)
     distance = jnp.where(usable, jnp.abs(nodes - alpha), jnp.inf)
     nearest = usable & (index == distance.argmin(0))
-    tame = (jnp.abs(weights).sum(0) < 50) & used.any(0)
+    tame = (jnp.abs(weights).sum(0) < 1000) & used.any(0)
     return jnp.where(tame, weights, nearest)
+
+
+def _cold_start(group: Group) -> Array:
+    """`init`, or else some value iteration at α = 0.
+
+    News crosses the model once here, in one lane and without exponentials, instead of in every
+    lane of the first block.
+    """
+    task: Task = group.block(np.zeros(1, np.int32))
+    if task.init is not None:
+        return task.init
+    backups = 2000 * group.kernel.cost(group.width) / group.kernel.cost(1)
+    hard = task._replace(
+        alpha=jnp.zeros_like(task.alpha), tol=None, max_iter=np.full(1, max(backups, 1), np.int32)
+    )
+    plan = Plan("value_iteration", False)
+    value = discounted.solve(Block(group.kernel, hard), plan, task.complement > 0).value
+    return jnp.where(jnp.isfinite(value), value, 0)
 
 
 def solve(group: Group, solve_block: Callable[[Kernel, Task, Array], Result]) -> Result:
@@ -74,6 +94,8 @@ def solve(group: Group, solve_block: Callable[[Kernel, Task, Array], Result]) ->
     alphas = jnp.broadcast_to(task.alpha, group.shape).ravel()
     order = jnp.argsort(alphas).astype(np.int32)
     places, neighbours, leaned_on = schedule(group.size, group.width)
+
+    cold = _cold_start(group)
 
     def step(done: Result, lanes: Array, around: Array, is_node: Array) -> Result:
         block: Task = group.block(lanes)
@@ -85,8 +107,7 @@ def solve(group: Group, solve_block: Callable[[Kernel, Task, Array], Result]) ->
         weights = lagrange(block.alpha, take(alphas, around), usable)[..., None]
         values = jnp.where(weights != 0, weights * take(done.value, around), 0)
         guess = stored(total(values, 0)).T
-        if block.init is not None:
-            guess = jnp.where(usable.any(0), guess, block.init)
+        guess = jnp.where(usable.any(0), guess, cold)
         aim = jnp.where(is_node, NODE_AIM, 1).astype(alphas.dtype)
         return solve_block(group.kernel, block._replace(init=guess), aim)
 

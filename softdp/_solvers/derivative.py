@@ -19,15 +19,16 @@ from softdp._arrays import Array, total
 from softdp._batch import batch_of
 from softdp._formats.base import Kernel
 from softdp._solvers import engine
-from softdp._solvers.task import Plan, Result, Task, expected, future
+from softdp._solvers.task import Equations, Plan, Result, Task, expected, future
 
 
 def invert(
-    kernel: Kernel, policy: Array, leak: Array, rhs: Array, *, transposed: bool, callbacks: bool
+    kernel: Kernel, task: Task, policy: Array, rhs: Array, *, transposed: bool, callbacks: bool
 ) -> Array:
     """(I − γP_π)⁻¹ rhs or its transpose over a batch, differentiable in every argument."""
-    rank = rhs.ndim - 1
-    rhs = jnp.broadcast_to(rhs, (*batch_of((kernel, policy, leak, rhs), rank), rhs.shape[-1]))
+    rank, leak = rhs.ndim - 1, task.leak()
+    equations = Equations(policy, leak, task.tol)
+    rhs = jnp.broadcast_to(rhs, (*batch_of((kernel, equations, rhs), rank), rhs.shape[-1]))
 
     def system(x: Array) -> Array:
         return x - total(policy * (1 - leak) * expected(kernel, x), rank + 1)
@@ -40,7 +41,7 @@ def invert(
         return jax.linearize(system, jnp.zeros_like(x))[1](x)
 
     def solver(flipped: bool) -> Callable:
-        return lambda _, b: engine.solve_linear(kernel, policy, leak, b, flipped, callbacks)
+        return lambda _, b: engine.solve_linear(kernel, equations, b, flipped, callbacks)
 
     return lax.custom_linear_solve(matvec, rhs, solver(transposed), solver(not transposed))
 
@@ -86,7 +87,7 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     # The greedy policy is a maximiser, so its own change does not move the backup.
     push = jnp.where(live, total(policy * direct, axis) + _tangent(bonus, primals, tangents), 0)
     callbacks = plan.method != "value_iteration"
-    moved = invert(kernel, policy, task.leak(), push, transposed=False, callbacks=callbacks)
+    moved = invert(kernel, task, policy, push, transposed=False, callbacks=callbacks)
     moved = jnp.where(live, moved, 0)
     gap = direct + (1 - task.leak()) * expected(kernel, moved) - moved[..., None]
     gap = jnp.where((result.gap > -jnp.inf) & jnp.asarray(live)[..., None], gap, 0)

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 
 from softdp._arrays import Array, stored, total
@@ -12,7 +13,7 @@ from softdp._loops import select, when
 from softdp._solvers import average, continuation, discounted, episodic, horizon, linear
 from softdp._solvers.block import Block, evenly_leaking
 from softdp._solvers.krylov import norm
-from softdp._solvers.task import Plan, Result, Task
+from softdp._solvers.task import Equations, Plan, Result, Task
 
 
 def lane_bytes(pairs: Array) -> int:
@@ -77,13 +78,13 @@ def solve_average(kernel: Kernel, task: Task) -> average.Average:
 
 
 def solve_linear(
-    kernel: Kernel, policy: Array, leak: Array, rhs: Array, transposed: bool, callbacks: bool
+    kernel: Kernel, equations: Equations, rhs: Array, transposed: bool, callbacks: bool
 ) -> Array:
     """x with (I − γP_π)x = rhs, or the transpose. A lane that fails its check is NaN."""
 
-    def solve_block(kernel: Kernel, fields: tuple[Array, Array, Array]) -> Array:
-        policy, leak, rhs = fields
-        lanes = max(x.shape[-1] for x in fields)
+    def solve_block(kernel: Kernel, fields: tuple[Equations, Array]) -> Array:
+        (policy, leak, tol), rhs = fields
+        lanes = max(x.shape[-1] for x in jax.tree.leaves(fields))
         rhs = jnp.broadcast_to(rhs, (len(rhs), lanes))
         leaks = total(policy * leak, 1) + jnp.zeros_like(rhs)
         least = leaks.min(0)
@@ -95,13 +96,13 @@ def solve_linear(
         size = norm(rhs)
         wanted = (size > 0) & jnp.isfinite(size + least)
         effort = linear.no_effort(kernel, len(rhs), least)
-        x, solved, _ = linear.solve_checked(system, rhs, least, wanted, effort)
+        x, solved, _ = linear.solve_checked(system, rhs, least, wanted, effort, tol)
         return jnp.where(solved, x, jnp.where((rhs == 0).all(0), 0, jnp.nan))
 
     @absorbs_vmap
-    def batched(kernel: Kernel, fields: tuple[Array, Array, Array]) -> Array:
+    def batched(kernel: Kernel, fields: tuple[Equations, Array]) -> Array:
         kernel, fields = stored((kernel, fields))
-        rank, size = fields[2].ndim - 1, lane_bytes(fields[0])
+        rank, size = fields[1].ndim - 1, lane_bytes(fields[0].policy)
         return map_groups(lambda group: group.run(solve_block), kernel, fields, rank, size)
 
-    return batched(kernel, (policy, leak, rhs))
+    return batched(kernel, (equations, rhs))

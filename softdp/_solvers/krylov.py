@@ -41,7 +41,7 @@ def sweep(
         active &= (new > goal) & ((rounds < patience) | (new < fast * size))
         return Progress(x + step, new, rounds), residual, active
 
-    start = Progress(jnp.zeros_like(b), jnp.ones_like(goal), jnp.zeros_like(goal))
+    start = Progress(jnp.zeros_like(b), jnp.ones_like(b[0]), jnp.zeros_like(goal))
     return loop(lambda state: state[2], body, (start, b, wanted))[:2]
 
 
@@ -85,5 +85,5 @@ def bicgstab(
         active &= (size > goal) & sane & (rounds < limit)
         return best, x, r, direction - omega * v, pivot * omega, active
 
-    state = (start, start.x, residual, jnp.zeros_like(residual), jnp.zeros_like(goal), wanted)
+    state = (start, start.x, residual, jnp.zeros_like(residual), jnp.zeros_like(start.size), wanted)
     return loop(lambda state: state[-1], body, state)[0]

@@ -36,6 +36,7 @@ class Effort(NamedTuple):
 class Correction(NamedTuple):
     x: Array
     ratio: Array  # the residual that is left, relative to b
+    finished: Array
     effort: Effort
 
 
@@ -55,8 +56,8 @@ class System:
         self.kernel, self.policy, self.even, self.transposed = kernel, policy, even, transposed
         self.states, lanes = like.shape
         self.direct = direct_solver(kernel, self.states, transposed, callbacks)
-        self.chain = chain = kernel.restrict(policy)
-        work = jnp.asarray(chain.cost * (3 if transposed else 1), like.dtype)
+        self.chain = chain = kernel.restrict(policy, transposed)
+        work = jnp.asarray(chain.cost * (2 if transposed else 1), like.dtype)
         self.sweep_cost = work + 0.2 * self.states + 300 / lanes
         # Enough sweeps between two looks at the residual to make the look cheap.
         look = 2.5 * self.states + 3000 / lanes
@@ -66,14 +67,9 @@ class System:
     def project(self, v: Array) -> Array:
         return v - jnp.where(self.even, stored(v).mean(0), 0)
 
-    def _oriented(self, apply: Linear) -> Linear:
-        if not self.transposed:
-            return apply
-        return lambda v: jax.vjp(apply, jnp.zeros_like(v))[1](v)[0]
-
     def apply(self, v: Array) -> Array:
         """Gv."""
-        return self.chain.using(lambda apply: self._oriented(apply)(v))
+        return self.chain.using(lambda apply: apply(v))
 
     def preconditioner(self, damping: float) -> krylov.Preconditioner:
         """Damped sweeps leave no periodic mode in place, which BiCGSTAB could not remove."""
@@ -82,7 +78,7 @@ class System:
         def precondition(v: Array) -> tuple[Array, Array]:
             def run(apply: Linear) -> tuple[Array, Array]:
                 def sweep(_: Array, z: Array) -> Array:
-                    new = v + self._oriented(apply)(z)
+                    new = v + apply(z)
                     return new if damping == 1 else z + damping * (new - z)
 
                 # The last sweep is in the same loop as the others, so that it compiles once.
@@ -111,7 +107,7 @@ def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
         solve = jax.vmap(dense_solve, (None, -1, -1, -1, None), -1)
         x = solve(system.kernel, system.policy.weights(), rhs, system.even, system.transposed)
         solved = jnp.isfinite(krylov.norm(x))
-        return Correction(jnp.where(solved, x, rhs), 1 - solved.astype(x.dtype), effort)
+        return Correction(jnp.where(solved, x, rhs), 1 - solved.astype(x.dtype), solved, effort)
 
     scale = krylov.norm(rhs)
     rhs = jnp.where(scale > 0, rhs / scale, 0)
@@ -128,6 +124,7 @@ def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
     )
 
     patience = jnp.where(effort.plain | (limit * system.sweeps < 2 * FEW_SWEEPS), limit, 0)
+    goal = jnp.maximum(goal, 16 * jnp.finfo(rhs.dtype).eps)
     swept, left = krylov.sweep(
         system.preconditioner(1), rhs, goal, wanted, patience, 0.8**system.sweeps
     )
@@ -135,6 +132,7 @@ def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
     tried = krylov.bicgstab(system.preconditioner(0.9), swept, left, goal, onward, limit)
     helped = tried.size < jnp.maximum(swept.size / 2, goal)
     x, ratio, _ = select(helped, tried, swept)
+    failed = ~helped & (tried.rounds - swept.rounds > FEW_SWEEPS)
     spent = effort.spent + tried.rounds * system.round_cost
 
     if (direct := system.direct) is not None:
@@ -150,17 +148,21 @@ def correct(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
         x, ratio, spent, price, factorised = when(
             asking, factorise, (x, ratio, spent, price, factorised)
         )
-    effort = select(wanted, Effort(budget, spent, price, factorised, onward & ~helped), effort)
-    return Correction(x * scale, jnp.where(wanted, ratio, 0), effort)
+    effort = select(wanted, Effort(budget, spent, price, factorised, failed), effort)
+    return Correction(x * scale, jnp.where(wanted, ratio, 0), ~wanted | (ratio <= goal), effort)
 
 
 def solve_checked(
-    system: System, rhs: Array, leak: Array, wanted: Array, effort: Effort
+    system: System, rhs: Array, leak: Array, wanted: Array, effort: Effort, tol: Array | None = None
 ) -> tuple[Array, Array, Effort]:
     """Solve to the working accuracy. Also says in which lanes the true residual confirms it.
 
-    `leak` is the least row sum of I − G in each lane.
+    `leak` is the least row sum of I − G in each lane. A caller's `tol` loosens the relative
+    accuracy, to 1e-7 at most.
     """
+    relative: Array = accuracy(rhs.dtype)
+    if tol is not None:
+        relative = jnp.maximum(relative, jnp.minimum(tol / 10, 1e-7))
     eps = jnp.finfo(rhs.dtype).eps
     # The inverse is bounded by 1/leak: in the maximum norm, or for the transpose in the 1-norm.
     norm = (lambda v: stored(jnp.abs(v)).sum(0)) if system.transposed else krylov.norm
@@ -174,7 +176,7 @@ def solve_checked(
     def assess(x: Array) -> tuple[Array, Array, Array]:
         residual = rhs - (x - system.apply(x))
         length = norm(x)
-        target = jnp.maximum(accuracy(rhs.dtype) * leak * length, 2 * eps * (length + given))
+        target = jnp.maximum(relative * leak * length, 2 * eps * (length + given))
         return residual, norm(system.project(residual)), target
 
     def body(state: tuple) -> tuple:
@@ -185,14 +187,13 @@ def solve_checked(
         plausible = (leak > 0) | (size <= given / 64)
         passed = (size <= jnp.where(stalled, 64, 1) * target) & plausible
         active &= (size > target) & ~stalled & (effort.spent < most)
-        aim = jnp.maximum(target, accuracy(rhs.dtype) * leak * given)
-        goal = jnp.clip(aim / size / 2, 8 * eps, 0.1)
-        step, ratio, effort = when(
+        aim = jnp.maximum(target, relative * leak * given)
+        goal = jnp.clip(aim / size / 2, 0, 0.1)
+        step, _, finished, effort = when(
             active,
             lambda _: correct(system, residual, goal, active, effort),
-            Correction(x, goal, effort),
+            Correction(x, goal, finished, effort),
         )
-        finished = ratio <= goal
         effort = effort._replace(budget=effort.budget * jnp.where(active & ~finished, 4, 1))
         level = jnp.where(system.even & (not system.transposed), residual.mean(0) / leak, 0)
         x = jnp.where(active, x + system.project(step), x)

@@ -92,10 +92,12 @@ def _adaptive(block: Block, make: Callable[[], System], now: Situation, last: _M
     budget = jnp.maximum(last.effort.budget * growth, last.effort.spent / 32 + backup_cost)
 
     closeness = jnp.minimum(proof.slack / proof.scale, (proof.size / last.size) ** 2)
+    if block.lanes > 1:  # the whole block waits for a lane that aims too high
+        closeness = jnp.maximum(closeness, 1e-3)
     cheap = jnp.minimum(0.1, system.sweep_cost / backup_cost)
-    needed = jnp.clip(0.25 * now.goal / proof.slack, 32 * block.roundoff, 0.1)
+    needed = jnp.minimum(0.25 * now.goal / proof.slack, 0.1)
     goal = jnp.maximum(jnp.minimum(closeness, cheap), needed)
-    change, ratio, effort = linear.correct(
+    change, ratio, exact, effort = linear.correct(
         system, now.residual, goal, now.active, last.effort._replace(budget=budget)
     )
 
@@ -104,7 +106,6 @@ def _adaptive(block: Block, make: Callable[[], System], now: Situation, last: _M
         np.int32
     )
     effort = effort._replace(spent=effort.spent + 3 * backup_cost)
-    exact = ratio <= goal
     memory = _Memory(effort, proof.size, ratio * proof.size, exact, misses)
     return Step(change, _level(block, system, now, change), exact, plain, memory)
 

@@ -1,4 +1,8 @@
-"""The host's side of the sparse direct solver: NumPy and SciPy only."""
+"""The host's side of the sparse direct solver: NumPy and SciPy only.
+
+I − γP_π is diagonally dominant, so it needs no pivoting, and its fill-in can be estimated from
+its pattern before any work is done.
+"""
 
 import numpy as np
 from scipy import sparse
@@ -8,7 +12,7 @@ from scipy.sparse.linalg import splu
 from softdp._formats.base import Kernel
 from softdp._solvers.direct import Request
 
-MOST_FILL = 2e8  # entries in the envelope; the factors themselves are several times smaller
+MOST_FILL = 3e8  # entries in the envelope
 
 
 def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -20,53 +24,62 @@ def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarra
     x, prices = np.full_like(request.rhs, np.nan), np.zeros_like(request.allowance)
     declined = 0.0
     for lane in np.flatnonzero(request.wanted):
-        if declined > request.allowance[lane]:  # lanes of one model fill in much alike
+        allowance = request.allowance[lane]
+        if declined > allowance:  # lanes of one model fill in much alike
             prices[lane] = declined
             continue
         weights = probs * request.weights[..., lane].ravel()[pairs]
         used = np.flatnonzero(weights > 1e-18)
         rows, columns = pairs[used] // actions, successors[used]
-        prices[lane] = _price(rows, columns, states, request.allowance[lane])
-        if prices[lane] > request.allowance[lane]:
+        prices[lane], place = _plan(rows, columns, states, allowance)
+        if prices[lane] > allowance:
             declined = prices[lane]
             continue
+        ordering = "MMD_AT_PLUS_A" if place is None else "NATURAL"
+        place = diagonal if place is None else place
         # A diagonal raised a little keeps the matrix regular; the caller refines the answer.
         raised = 1e-10 if request.even[lane] else 2 * float(np.finfo(probs.dtype).eps)
         entries = np.append(-weights[used], np.full(states, 1 + raised))
-        places = np.append(rows, diagonal), np.append(columns, diagonal)
-        matrix = sparse.csr_array((entries, places), shape=(states, states))
+        where = np.append(place[rows], diagonal), np.append(place[columns], diagonal)
+        flipped = sparse.csr_array((entries, where), shape=(states, states)).T  # quicker to sort
         try:
-            factors = splu(matrix.T, relax=1, panel_size=1)  # short rows sort faster than hubs
+            factors = splu(flipped, ordering, 0, 1, 1, {"SymmetricMode": True})
         except (RuntimeError, MemoryError):
             prices[lane] = np.inf
             continue
-        answer = factors.solve(request.rhs[:, lane].astype(float), "N" if transposed else "T")
+        rhs = np.empty(states)
+        rhs[place] = request.rhs[:, lane]
+        answer = factors.solve(rhs, "N" if transposed else "T")[place]
         x[:, lane] = answer - answer.mean() * request.even[lane]
     return x, prices
 
 
-def _price(rows: np.ndarray, columns: np.ndarray, states: int, allowance: float) -> float:
-    """Estimate the nanoseconds of a factorisation from the matrix's envelope.
+def _plan(
+    rows: np.ndarray, columns: np.ndarray, states: int, allowance: float
+) -> tuple[float, np.ndarray | None]:
+    """The nanoseconds that a factorisation should take, and each state's place in its order.
 
-    Hubs, such as a state that every other can reset to, are eliminated last and add little.
+    Hubs, such as a state that every other can reset to, go last, where they fill in little.
+    Without hubs or a narrow band, the order is left to SuperLU, which then beats the envelope.
     """
     entries = len(rows)
     degree = np.bincount(rows, minlength=states) + np.bincount(columns, minlength=states)
     hub = degree > 16 * entries / states + 16
-    local = ~(hub[rows] | hub[columns])
+    hubs, local = np.count_nonzero(hub), ~(hub[rows] | hub[columns])
     rows, columns = rows[local], columns[local]
 
-    def envelope(i: np.ndarray, j: np.ndarray) -> float:
-        widths = np.zeros(states, i.dtype)
+    def plan(order: np.ndarray) -> tuple[float, np.ndarray | None]:
+        place, last = np.empty(states, np.int32), hub[order]
+        place[np.append(order[~last], order[last])] = np.arange(states)
+        i, j, widths = place[rows], place[columns], np.zeros(states, np.int32)
         np.maximum.at(widths, np.maximum(i, j), np.abs(i - j))
-        wide = widths + float(hub.sum())
-        if wide.sum() > MOST_FILL:
-            return np.inf
-        return 1.5e5 + 30 * entries + 12 * wide.sum() + 0.03 * np.square(wide).sum()
+        wide = widths + float(hubs)
+        fill, banded = wide.sum(), hubs > 0 or wide.mean() < 8
+        price = 1.5e5 + 30 * entries + 12 * fill + (0.8 if banded else 0.03) * (wide**2).sum()
+        return np.inf if fill > MOST_FILL else price, place if banded else None
 
-    price = envelope(rows, columns)
-    if price <= allowance:
-        return price
+    natural = plan(np.arange(states))
+    if natural[0] <= min(allowance, 2e5 + 100 * entries):
+        return natural
     graph = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=(states, states))
-    place = np.argsort(reverse_cuthill_mckee(graph))
-    return min(price, envelope(place[rows], place[columns]))
+    return min(natural, plan(reverse_cuthill_mckee(graph)), key=lambda option: option[0])

@@ -52,6 +52,14 @@ class Task(NamedTuple):
         return leak_of(self.complement[..., None, None], self.exit_prob)
 
 
+class Equations(NamedTuple):
+    """The matrix I − γP_π of a lane, apart from its kernel."""
+
+    policy: Array  # [S, A]
+    leak: Array  # [S, A] or [1, 1]
+    tol: Array | None
+
+
 class Result(NamedTuple):
     value: Array  # [S]
     gap: Array  # [S, A]: Q − V
