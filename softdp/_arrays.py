@@ -121,17 +121,24 @@ def _repair_jvp(fill: float, primals: tuple, tangents: tuple) -> tuple[Array, Ar
 
 
 def stored(x: T) -> T:
-    """The same arrays, but computed once and written to memory, not fused into what reads them.
-
-    Put this before a long reduction: on a CPU, a fused one allocates scratch memory on every
-    call, and can be 30 times slower.
-    """
+    """The same arrays, but computed once and written to memory, not fused into what reads them."""
     return jax.lax.optimization_barrier(x)
+
+
+def reducible(x: Array) -> Array:
+    """The same array, for a long reduction to read.
+
+    On a CPU, a reduction that absorbs the arithmetic before it can be 30 times slower. JAX 0.10
+    drops barriers too early to prevent that, but stops at this rounding, which changes nothing.
+    """
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x = jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return stored(x)
 
 
 def _fold(pairwise: Callable, whole: Callable, x: Array, axis: int) -> Array:
     if x.shape[axis] > UNROLL:
-        return whole(stored(x), axis=axis)
+        return whole(reducible(x), axis=axis)
     parts = [jax.lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
     return functools.reduce(pairwise, parts)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, float_type, stored, take
+from softdp._arrays import Array, float_type, reducible, stored, take
 from softdp._formats.base import Format
 from softdp._formats.operator import Operator
 from softdp._formats.ragged import from_csr
@@ -61,7 +61,7 @@ class Events:
         successors, rewards, probs = self.outcomes(params, state, actions)
         dtype = float_type(probs, rewards)
         probs, rewards = probs.astype(dtype), rewards.astype(dtype)
-        paid = stored(probs * jnp.where((probs == 0) & ~jnp.isfinite(rewards), 0, rewards)).sum(-1)
+        paid = reducible(probs * jnp.where((probs == 0) & ~jnp.isfinite(rewards), 0, rewards)).sum(-1)
         paid = jnp.where(rewards[:, 0] == -jnp.inf, jnp.where(paid == 0, -jnp.inf, paid), paid)
         inside = (successors >= 0) & (successors < self.states)
         probs = jnp.where((inside & (probs > 0)) | (probs == 0), probs, jnp.nan)
@@ -85,7 +85,7 @@ class Events:
         def expect(state: Array) -> Array:
             chosen = None if params[1] is None else params[1][state][None]
             successors, probs, _ = self.rows(params[0], state, chosen)
-            return stored(probs * take(value, successors)).sum(-1)
+            return reducible(probs * take(value, successors)).sum(-1)
 
         return self._map_states(expect)
 

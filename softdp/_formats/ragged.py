@@ -133,12 +133,17 @@ def from_csr(matrix: Any, actions: int, padded: bool = False) -> Format:
     require_memory(rows * width * 24, f"a table of {rows:,} rows of {width:,}", "Try from_events.")
 
     def table(starts: np.ndarray, ends: np.ndarray, columns: int) -> tuple[Array, Array]:
-        index = starts[:, None] + np.arange(columns, dtype=starts.dtype)
-        index[index >= ends[:, None]] = matrix.nnz
-        return successors[index], probs[index]
+        successors = np.empty((len(starts), columns), np.int32)
+        probs = np.empty(successors.shape, matrix.dtype)
+        step = 2**16 // columns + 1  # in pieces, so that the temporaries stay in the cache
+        for part in (slice(i, i + step) for i in range(0, len(starts), step)):
+            index = starts[part, None] + np.arange(columns)
+            used = index < ends[part, None]
+            successors[part] = np.where(used, indices.take(index, mode="clip"), 0)
+            probs[part] = np.where(used, data.take(index, mode="clip"), 0)
+        return successors, probs
 
-    successors = np.append(matrix.indices, 0).astype(np.int32)
-    probs = np.append(matrix.data, matrix.dtype.type(0))
+    indices, data = (x if x.size else np.zeros(1, x.dtype) for x in (matrix.indices, matrix.data))
     starts, ends = matrix.indptr[:-1], matrix.indptr[1:]
     head = Sparse(*(x.reshape(-1, actions, width) for x in table(starts, ends, width)))
     if width == longest:

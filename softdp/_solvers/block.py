@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from softdp import _soft
-from softdp._arrays import Array, first_true, largest, stored, total
+from softdp._arrays import Array, first_true, largest, reducible, total
 from softdp._formats.base import Kernel, Policy
 from softdp._loops import anywhere
 from softdp._solvers.task import Task, leak_of
@@ -41,7 +41,7 @@ class Iterate(NamedTuple):
 
         With `exact`, what the offset loses to rounding stays in `rest`.
         """
-        rest = stored(rest)
+        rest = reducible(rest)
         low, high = lax.stop_gradient((rest.min(0), rest.max(0)))
         middle = low / 2 + high / 2
         moved = jnp.where(exact, (offset + middle) - offset, middle)
@@ -86,7 +86,7 @@ class Block:
 
     def step_size(self) -> Array:
         """The most reward and entropy that one step can gain or lose."""
-        sizes = stored(jnp.where(self.allowed, jnp.abs(self.task.rewards), 0))
+        sizes = reducible(jnp.where(self.allowed, jnp.abs(self.task.rewards), 0))
         return sizes.max((0, 1)) + self.task.alpha * self.surprise
 
     def per_lane(self, x: Array, dtype: type | None = None) -> Array:
@@ -95,8 +95,13 @@ class Block:
     def zeros(self, *shape: int) -> Array:
         return jnp.zeros((*shape, self.lanes), self.dtype)
 
+    def ahead(self, rest: Array) -> Array:
+        """`kernel.expected`, as `[S·A, L]`. In three dimensions XLA copies it between loops."""
+        return self.kernel.expected(rest).reshape(-1, self.lanes)
+
     def advantage(self, at: Iterate, ahead: Array) -> Array:
-        """Q − V, where `ahead` is `kernel.expected(at.rest)`. γ itself is never rounded."""
+        """Q − V, where `ahead` is `self.ahead(at.rest)`. γ itself is never rounded."""
+        ahead = ahead.reshape(self.states, self.actions, self.lanes)
         return (ahead - at.rest[:, None]) + (self.task.rewards - self.leak * (ahead + at.offset))
 
     def soft_max(self, advantage: Array) -> Array:
@@ -138,7 +143,7 @@ class Block:
         def choice() -> tuple[Array, Array]:
             advantage = self.advantage(at, ahead)
             action = first_true(advantage >= (residual - noise)[:, None], 1)
-            keep = jnp.broadcast_to(1 - self.leak, ahead.shape)
+            keep = jnp.broadcast_to(1 - self.leak, advantage.shape)
             if task.exit_prob is None:
                 return action, keep[:, 0]
             return action, total(jnp.where(self.one_hot(action), keep, 0), 1)

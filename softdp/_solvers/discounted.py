@@ -51,7 +51,7 @@ def iterate(block: Block, plan: Plan, at: Iterate, wanted: Array, aim: Array | f
     def body(state: tuple[_Search, Outcome, Array]) -> tuple[_Search, Outcome, Array]:
         search, previous, active = state
         at, backups = search.at, search.backups + active
-        ahead = block.kernel.expected(at.rest)
+        ahead = block.ahead(at.rest)
         residual = block.residual(at, ahead)
         proof = certify(block, at, residual)
 
@@ -103,7 +103,7 @@ def iterate(block: Block, plan: Plan, at: Iterate, wanted: Array, aim: Array | f
     if plan.method == "auto" and opening.suits(block, plan.models):
         at, made = opening.run(block, at, wanted, cap)
     search = _Search(at, made, zero + jnp.inf, count, wanted & False, count, rule.memory(block))
-    ahead = jnp.empty((block.states, block.actions, block.lanes), block.dtype)
+    ahead = jnp.empty((block.states * block.actions, block.lanes), block.dtype)
     proof = Certificate(*[zero] * len(Certificate._fields))
     nothing = Outcome(at, ahead, at.rest, proof, count, count + np.int32(Status.INVALID))
     return loop(lambda state: state[2], body, (search, nothing, wanted))[1]
@@ -130,7 +130,7 @@ def _judge(
 def _plain_backups(block: Block, at: Iterate, counts: Array) -> Array:
     def repeat(maximum: Callable[[Array], Array]) -> Array:
         def backup(i: Array, rest: Array) -> Array:
-            advantage = block.advantage(at._replace(rest=rest), block.kernel.expected(rest))
+            advantage = block.advantage(at._replace(rest=rest), block.ahead(rest))
             return rest + jnp.where(i < counts, maximum(advantage), 0)
 
         return lax.fori_loop(np.int32(0), counts.max(), backup, at.rest)

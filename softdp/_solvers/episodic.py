@@ -36,7 +36,7 @@ class _Search(NamedTuple):
 
 def _advantage(block: Block, value: Array) -> Array:
     zero = block.zeros()
-    advantage = block.advantage(Iterate(zero, value, zero), block.kernel.expected(value))
+    advantage = block.advantage(Iterate(zero, value, zero), block.ahead(value))
     return stored(advantage)
 
 

@@ -19,7 +19,7 @@ def solve(block: Block, horizon: int, policy: Array | None) -> Result:
 
     def step(state: tuple[Iterate, Array], time: Array) -> tuple[tuple[Iterate, Array], tuple]:
         at, error = state
-        ahead = block.kernel.expected(at.rest)
+        ahead = block.ahead(at.rest)
         advantage = block.advantage(at, ahead)
         if policy is not None:
             now = policy[jnp.minimum(time, len(policy) - 1)]

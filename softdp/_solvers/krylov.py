@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, stored
+from softdp._arrays import Array, reducible
 from softdp._loops import loop
 
 Preconditioner = Callable[[Array], tuple[Array, Array]]
@@ -22,7 +22,7 @@ class Progress(NamedTuple):
 
 
 def norm(v: Array) -> Array:
-    return stored(jnp.abs(v)).max(0)
+    return reducible(jnp.abs(v)).max(0)
 
 
 def sweep(
@@ -60,7 +60,7 @@ def bicgstab(
     shadow = (hashed.astype(residual.dtype) / 2.0**32 - 0.5)[:, None]
 
     def dot(a: Array, b: Array) -> Array:
-        return stored(a * b).sum(0)
+        return reducible(a * b).sum(0)
 
     def ratio(a: Array, b: Array) -> Array:
         return jnp.where(b == 0, 0, a / b)

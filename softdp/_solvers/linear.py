@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, stored
+from softdp._arrays import Array, reducible
 from softdp._formats.base import Kernel, Linear, Policy
 from softdp._loops import loop, select, when
 from softdp._solvers import krylov
@@ -65,7 +65,7 @@ class System:
         self.round_cost = self.sweeps * self.sweep_cost + look
 
     def project(self, v: Array) -> Array:
-        return v - jnp.where(self.even, stored(v).mean(0), 0)
+        return v - jnp.where(self.even, reducible(v).mean(0), 0)
 
     def apply(self, v: Array) -> Array:
         """Gv."""
@@ -165,7 +165,7 @@ def solve_checked(
         relative = jnp.maximum(relative, jnp.minimum(tol / 10, 1e-7))
     eps = jnp.finfo(rhs.dtype).eps
     # The inverse is bounded by 1/leak: in the maximum norm, or for the transpose in the 1-norm.
-    norm = (lambda v: stored(jnp.abs(v)).sum(0)) if system.transposed else krylov.norm
+    norm = (lambda v: reducible(jnp.abs(v)).sum(0)) if system.transposed else krylov.norm
     start = jnp.zeros_like(rhs)
     if system.transposed:  # the total is known, and every correction then sums to 0
         start += jnp.where(system.even, rhs.mean(0) / leak, 0)

@@ -30,7 +30,7 @@ def run(block: Block, at: Iterate, wanted: Array, limit: Array) -> tuple[Iterate
     def body(state: tuple) -> tuple:
         rest, goal, backups, active = state
         here = at._replace(rest=rest)
-        ahead = block.kernel.expected(rest)
+        ahead = block.ahead(rest)
         residual = block.residual(here, ahead)
         low, high = residual.min(0), residual.max(0)
         scale = jnp.maximum(high, -low)
@@ -41,7 +41,7 @@ def run(block: Block, at: Iterate, wanted: Array, limit: Array) -> tuple[Iterate
 
         def evaluate(change: Array) -> Array:
             policy = block.greedy(here, ahead, residual, size / 1024)
-            return block.kernel.restrict(policy).using(
+            return block.kernel.restrict(policy, False).using(
                 lambda apply: lax.fori_loop(0, SWEEPS, lambda _, x: residual + apply(x), change)
             )
 
