@@ -4,8 +4,10 @@
 """
 
 import dataclasses
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -50,6 +52,15 @@ class Row:
             f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in self.notes.items()
         )
         return "\n    ".join([line, ", ".join(notes)] if self.notes else [line])
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    if sys.platform == "linux":  # where getrusage starts from the parent's size
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def once(function: Callable[[], Any]) -> tuple[float, Any]:

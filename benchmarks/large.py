@@ -1,7 +1,6 @@
 """Millions of states. The inventory runs are cold: each starts a process and compiles."""
 
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from scipy import special
 
 import softdp
 from benchmarks import engine, models, peers
-from benchmarks.harness import Row
+from benchmarks.harness import Row, peak_bytes
 from softdp import problems
 
 
@@ -85,7 +84,5 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     start = time.perf_counter()
     value = {f.__name__: f for f in (from_events, structured, mdpax)}[sys.argv[1]](int(sys.argv[2]))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e6
-    )
+    peak = peak_bytes() / 1e9
     print(json.dumps({"value": value, "seconds": time.perf_counter() - start, "GB": peak}))

@@ -1,5 +1,7 @@
 """Other solvers, each prepared outside the timed call. One that is not installed is skipped."""
 
+import contextlib
+import functools
 import importlib.util
 import multiprocessing
 from collections.abc import Callable, Iterator
@@ -71,15 +73,15 @@ TIMERS = {"quantecon": _time_quantecon, "mdpsolver": _time_mdpsolver}
 def _timings(table: Table, tol: float, names: tuple[str, ...]) -> Iterator[tuple]:
     """Every method of every peer, each in a process that is stopped if it takes too long."""
     table = table.endless()
-    limit = 15 + table.probs.size / 4e5
     for name in filter(installed, names):
+        limit = 15 + table.probs.size / 4e5
         for method in ("mpi", "pi", "vi"):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 job = pool.apply_async(TIMERS[name], (table, method, tol))
-                try:
-                    yield f"{name} {method}", *job.get(limit)
-                except multiprocessing.TimeoutError:
-                    continue
+                with contextlib.suppress(multiprocessing.TimeoutError):
+                    wall, result = once(functools.partial(job.get, limit))
+                    limit = min(limit, 1.5 * wall + 2)  # a method that takes longer has lost
+                    yield f"{name} {method}", *result
 
 
 def fastest(

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import softdp
-from benchmarks.harness import Row, measure, once
+from benchmarks.harness import Row, measure, once, peak_bytes
 from softdp import problems
 
 TOL = 1e-6
@@ -61,20 +61,12 @@ def _store_job(side: int, lanes: int) -> tuple[float, float, int]:
     mdp, alphas = grid(side), np.geomspace(1e-3, 10, lanes)
     with tempfile.TemporaryDirectory() as folder:
         seconds, result = once(lambda: softdp.sweep(mdp, alpha=alphas, tol=TOL, store=folder))
-        peak = _peak_bytes()
+        peak = peak_bytes()
         assert not result["status"].any()
         sample = np.linspace(0, lanes - 1, 16).astype(int)
         values = np.array([result["value"][i].values for i in sample])
     error = np.abs(values - softdp.solve(mdp, alphas[sample], tol=TOL).value).max()
     return seconds, float(error), peak
-
-
-def _peak_bytes() -> int:
-    if sys.platform == "linux":  # where getrusage starts from the parent's size
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 if __name__ == "__main__":

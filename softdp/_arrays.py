@@ -7,7 +7,7 @@ to the working precision. Tracers and arrays on an accelerator take the same cod
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import numpy as np
 
 Array = Any  # a NumPy array, a JAX array or a tracer
 T = TypeVar("T")
+P = ParamSpec("P")
 
 UNROLL = 12  # on a CPU, XLA runs a shorter axis several times faster when it is written out
 
@@ -28,6 +29,17 @@ def static(**options: Any) -> Any:
 def record(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def lenient(function: Callable[P, T]) -> Callable[P, T]:
+    """Run under JAX's standard promotion rules, even in a program that has made them strict."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return wrapped
 
 
 def concrete(x: Array) -> np.ndarray | None:

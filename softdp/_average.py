@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, as_array, record
+from softdp._arrays import Array, as_array, lenient, record
 from softdp._checks import Checks
 from softdp._mdp import MDP, Parts, parts_of
 from softdp._solution import Greedy, report
@@ -28,6 +28,7 @@ class AverageSolution(Greedy):
     bias: Array
 
 
+@lenient
 def solve_average(
     mdp: MDP, alpha: Any = 0.0, *, tol: Any = None, max_iter: Any = None, strict: bool = True
 ) -> AverageSolution:

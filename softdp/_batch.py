@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array
+from softdp._arrays import Array, lenient
 
 Shape = tuple[int, ...]
 BlockFunction = Callable[[Any, Any], Any]  # (kernel, fields with lanes last) -> lanes last
@@ -47,7 +47,7 @@ def broadcast_map(function: Callable, rank: int, *args: Any) -> Any:
 
 def absorbs_vmap(function: Callable) -> Callable:
     """Make the caller's `vmap` one more batch axis of a function that broadcasts."""
-    wrapped = jax.custom_batching.custom_vmap(function)
+    wrapped = jax.custom_batching.custom_vmap(lenient(function))
 
     @wrapped.def_vmap
     def rule(size: int, batched: list, *args: Any) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from softdp import _soft
-from softdp._arrays import Array, concrete, pad_rank, record, total
+from softdp._arrays import Array, concrete, lenient, pad_rank, record, total
 from softdp._batch import batch_of
 from softdp._formats.mixture import Mixture
 from softdp._mdp import MDP, Parts, parts_of
@@ -51,6 +51,7 @@ class Order(enum.IntEnum):
     INCOMPARABLE = 3
 
 
+@lenient
 def evaluate(
     mdp: MDP,
     policy: Any,
@@ -73,6 +74,7 @@ def evaluate(
     return report(result, ("value", "q", "returns", "entropy"), strict)
 
 
+@lenient
 def occupancy(mdp: MDP, policy: Any) -> Array:
     """Σₜ γᵗ Pr(sₜ = s, aₜ = a) from `mdp.initial`, as `[..., S, A]`; it is not normalised.
 
@@ -91,6 +93,7 @@ def occupancy(mdp: MDP, policy: Any) -> Array:
     return visits
 
 
+@lenient
 def compare(mdp: MDP, first: Any, second: Any, alpha: Any = 0.0) -> Array:
     """How `first` stands to `second`, as an `Order` per lane.
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from softdp._arrays import Array, as_array, concrete, to_device
+from softdp._arrays import Array, as_array, concrete, lenient, to_device
 from softdp._checks import BadValue, count, memory_limit, require_memory
 from softdp._formats.events import Events, Step
 from softdp._mdp import MDP
@@ -37,6 +37,7 @@ class TupleSpace:
         )
 
 
+@lenient
 def from_events(
     step: Step,
     num_states: int,

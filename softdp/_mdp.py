@@ -13,6 +13,7 @@ from softdp._arrays import (
     as_array,
     concrete,
     float_type,
+    lenient,
     namespace,
     pad_rank,
     record,
@@ -75,6 +76,7 @@ class MDP:
     _parts: Parts
     _names: Names
 
+    @lenient
     def __init__(
         self,
         transitions: Any,
@@ -158,6 +160,7 @@ class MDP:
             f"horizon={self.horizon})"
         )
 
+    @lenient
     def replace(self, *, rewards: Any = None, discount: Any = None) -> "MDP":
         """The same model with other rewards or another discount, without rechecking its rows.
 
@@ -397,4 +400,9 @@ def _stored(parts: Parts, rank: int, kernel_rank: int) -> Parts:
         if (x := getattr(parts, name)) is not None
     }
     kernel = raise_rank(parts.kernel, rank - kernel_rank)
+    # So that `jax.vmap` can map a batch that was built with one discount.
+    lanes = np.broadcast_shapes(batch_of(kernel, rank), padded["rewards"].shape[:rank])
+    for name in (name for name, core in _CORE_AXES.items() if core == 0):
+        x = padded[name]
+        padded[name] = namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, lanes))
     return jax.tree.map(to_device, dataclasses.replace(parts, kernel=kernel, **padded))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, pad_rank, record
+from softdp._arrays import Array, lenient, pad_rank, record
 from softdp._batch import batch_of, broadcast_map, raise_rank
 from softdp._checks import common_batch, count
 from softdp._mdp import MDP, Parts, parts_of
@@ -31,6 +31,7 @@ class Trajectory:
     done: Array  # this step ended the episode, so that nothing follows it
 
 
+@lenient
 def simulate(
     key: Array, mdp: MDP, policy: Any, steps: int, *, episodes: int | None = None
 ) -> Trajectory:

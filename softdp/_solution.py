@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from softdp import _soft
-from softdp._arrays import Array, concrete, record
+from softdp._arrays import Array, concrete, lenient, record
 from softdp._checks import first_index, subscript
 
 
@@ -104,6 +104,7 @@ def _greedy_entropy(gap: Array, alpha: Array, log_weights: Array | None, axis: i
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@lenient
 def _policy(function: Callable, gap: Array, alpha: Array, log_weights: Array | None) -> Array:
     failed = jnp.isnan(alpha)
     alpha = _per_entry(jnp.where(failed, 1.0, alpha), gap)
@@ -111,6 +112,7 @@ def _policy(function: Callable, gap: Array, alpha: Array, log_weights: Array | N
 
 
 @jax.jit
+@lenient
 def _mode(gap: Array, alpha: Array, log_weights: Array | None) -> Array:
     alpha = _per_entry(alpha, gap)
     if log_weights is not None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, as_array, concrete, pad_rank, widen
+from softdp._arrays import Array, as_array, concrete, lenient, pad_rank, widen
 from softdp._batch import raise_rank
 from softdp._checks import Checks, common_batch, require_memory, shaped
 from softdp._mdp import MDP, Parts, parts_of
@@ -53,6 +53,7 @@ def solve(
     return solve_as(plan, mdp, alpha, strict, tol=tol, max_iter=max_iter, init=init)
 
 
+@lenient
 def solve_as(plan: Plan, mdp: MDP, alpha: Any, strict: bool = True, **options: Any) -> Solution:
     """`solve`, with a plan that was made while the discount was still concrete."""
     solution = _solve(plan, parts_of(mdp), lane_options(mdp, alpha, **options))

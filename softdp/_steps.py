@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from softdp import _soft
-from softdp._arrays import Array, as_array, float_type, namespace, pad_rank, widen
+from softdp._arrays import Array, as_array, float_type, lenient, namespace, pad_rank, widen
 from softdp._checks import Checks, common_batch, shaped
 from softdp._mdp import MDP, Parts, parts_of
 from softdp._policies import checked_policy, probabilities
@@ -16,6 +16,7 @@ from softdp._solve import aligned, lane_options
 from softdp._solvers.task import Task, future
 
 
+@lenient
 def soft_value(q: Any, alpha: Any, *, policy: Any = None, weights: Any = None) -> Array:
     """α log Σ w exp(q/α) over the last axis, which is the maximum at α = 0.
 
@@ -35,6 +36,7 @@ def soft_value(q: Any, alpha: Any, *, policy: Any = None, weights: Any = None) -
     return _value(q, alpha, log_weights, policy, checks.valid)
 
 
+@lenient
 def soft_policy(q: Any, alpha: Any, *, weights: Any = None) -> Array:
     """w exp((q − V)/α), `[..., A]`. At α = 0 it is split over the actions that tie.
 
@@ -44,12 +46,14 @@ def soft_policy(q: Any, alpha: Any, *, weights: Any = None) -> Array:
     return _policy(*_checked(checks, q, alpha, weights), checks.valid)
 
 
+@lenient
 def q_values(mdp: MDP, value: Any) -> Array:
     """r + γ Σ P V: `[..., S]` to `[..., S, A]`. It is −inf where forbidden and 0 when terminal."""
     value = shaped("value", value, (parts_of(mdp).rewards.shape[-2],))
     return _q_values(parts_of(mdp), value, lane_options(mdp, 0.0, value=value.shape[:-1]))
 
 
+@lenient
 def backup(mdp: MDP, value: Any, alpha: Any, *, policy: Any = None) -> Array:
     """One Bellman backup of `value[..., S]`: the optimal one, or that of `policy`.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, as_array, concrete, pad_rank, record, widen
+from softdp._arrays import Array, as_array, concrete, lenient, pad_rank, record, widen
 from softdp._checks import Checks, common_batch, first_index, shaped, subscript
 from softdp._mdp import MDP, parts_of
 from softdp._solution import Solution
@@ -45,6 +45,7 @@ def mean_entropy(solution: Solution, weights: Array) -> Array:
     return (entropy * weights).sum(-1) / jnp.where(mass > 0, mass, 1)
 
 
+@lenient
 def tune_alpha(
     mdp: MDP,
     target_entropy: Any,

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from softdp._arrays import Array, as_array, namespace, record, widen
+from softdp._arrays import Array, as_array, lenient, namespace, record, widen
 from softdp._checks import Checks, count
 from softdp._mdp import MDP, parts_of
 from softdp._simulate import Trajectory
@@ -51,6 +51,7 @@ class Fit:
     optimizer_state: Any
 
 
+@lenient
 def counts(mdp: MDP, trajectories: Any) -> Array:
     """How often each action was taken in each state: `[S, A]`, or `[T, S, A]` with a horizon.
 
@@ -94,6 +95,7 @@ def log_likelihood(solution: Solution, counts: Array) -> Array:
     return terms.sum(range(solution.status.ndim, terms.ndim))
 
 
+@lenient
 def fit(
     mdp: MDP,
     reward_fn: Callable[[Any], Array],

@@ -46,6 +46,12 @@ def test_stack_unifies_formats_and_checks_sizes():
         softdp.stack([a.mdp(), b.mdp("operator")])
 
 
+def test_vmap_over_a_batch_built_with_one_discount():
+    models = [random_model(seed) for seed in range(3)]
+    batch = softdp.MDP(np.stack([m.P for m in models]), np.stack([m.r for m in models]), 0.9)
+    assert_certified(jax.vmap(softdp.solve)(batch), [model.optimal() for model in models])
+
+
 def test_garnets_from_a_batch_of_keys():
     keys = jax.random.split(jax.random.key(0), 3)
     batch = jax.vmap(lambda key: problems.garnet(key, 10))(keys)

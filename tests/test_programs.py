@@ -92,6 +92,15 @@ def test_a_solve_passes_debug_nans():
         assert softdp.solve(mdp, 0.1).converged
 
 
+def test_strict_promotion_settings_are_no_obstacle():
+    def loss(alpha):
+        solution = softdp.solve(random_model(0).mdp(), alpha)
+        return solution.value.sum() + solution.entropy.sum()
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert (jax.vmap(jax.grad(loss))(jnp.array([0.1, 1.0])) > 0).all()
+
+
 def test_import_is_light_and_changes_no_setting():
     code = (
         "import sys, jax, softdp; assert not jax.config.jax_enable_x64;"

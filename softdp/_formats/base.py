@@ -120,7 +120,9 @@ class Kernel(abc.ABC):
             return columns.T
         pairs, successors, probs = self.entries()
         flat = jnp.zeros(states * states, weights.dtype)
-        flat = scatter_add(flat, pairs // actions * states + successors, probs * weights.ravel()[pairs])
+        flat = scatter_add(
+            flat, pairs // actions * states + successors, probs * weights.ravel()[pairs]
+        )
         return flat.reshape(states, states)
 
     def restrict(self, policy: Policy, transposed: bool) -> Chain:

@@ -61,7 +61,9 @@ class Events:
         successors, rewards, probs = self.outcomes(params, state, actions)
         dtype = float_type(probs, rewards)
         probs, rewards = probs.astype(dtype), rewards.astype(dtype)
-        paid = reducible(probs * jnp.where((probs == 0) & ~jnp.isfinite(rewards), 0, rewards)).sum(-1)
+        paid = reducible(probs * jnp.where((probs == 0) & ~jnp.isfinite(rewards), 0, rewards)).sum(
+            -1
+        )
         paid = jnp.where(rewards[:, 0] == -jnp.inf, jnp.where(paid == 0, -jnp.inf, paid), paid)
         inside = (successors >= 0) & (successors < self.states)
         probs = jnp.where((inside & (probs > 0)) | (probs == 0), probs, jnp.nan)

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import Array, as_array, namespace, pad_rank, record, scatter_add, stored, take, zeroed
+from softdp._arrays import (
+    Array,
+    as_array,
+    namespace,
+    pad_rank,
+    record,
+    scatter_add,
+    stored,
+    take,
+    zeroed,
+)
 from softdp._batch import on_cpu
 from softdp._checks import common_batch, require_memory
 from softdp._formats.base import Fault, Format, Rows, normalise_rows

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from softdp._arrays import Array, as_array, concrete, float_type, record, widen
+from softdp._arrays import Array, as_array, concrete, float_type, lenient, record, widen
 from softdp._checks import Checks, count
 from softdp._projection import estimate
 from softdp._projection.distributions import Distribution, Normals
@@ -55,6 +55,7 @@ class Projection:
     settled = converged
 
 
+@lenient
 def project(
     q_fn: Callable[[Array], Array],
     alpha: Any,

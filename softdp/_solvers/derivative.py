@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from softdp import _soft
-from softdp._arrays import Array, total
+from softdp._arrays import Array, lenient, total
 from softdp._batch import batch_of
 from softdp._formats.base import Kernel
 from softdp._solvers import engine
@@ -30,6 +30,7 @@ def invert(
     equations = Equations(policy, leak, task.tol)
     rhs = jnp.broadcast_to(rhs, (*batch_of((kernel, equations, rhs), rank), rhs.shape[-1]))
 
+    @lenient
     def system(x: Array) -> Array:
         return x - total(policy * (1 - leak) * expected(kernel, x), rank + 1)
 
@@ -69,6 +70,7 @@ def _tangent(function: Callable, primals: Any, tangents: Any) -> Array:
     return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))[1]
 
 
+@lenient
 def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Result, Result]:
     kernel, task = primals
     result = fixed_point(plan, kernel, task)

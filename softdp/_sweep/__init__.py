@@ -15,6 +15,7 @@ import xarray as xr
 from tqdm import tqdm
 
 from softdp import __version__
+from softdp._arrays import lenient
 from softdp._checks import count, require_memory
 from softdp._mdp import MDP
 from softdp._solution import Status
@@ -26,6 +27,7 @@ from softdp._sweep.fingerprint import fingerprint
 from softdp._sweep.grid import PENDING, Grid, Region
 
 
+@lenient
 def sweep(
     model: MDP | Callable[..., MDP],
     *,
@@ -85,7 +87,7 @@ def sweep(
         dataset = disk.read(path)
     dataset = dataset.isel(grid.selection)
     if failed := failures(dataset):
-        warnings.warn(failed, RuntimeWarning, stacklevel=2)
+        warnings.warn(failed, RuntimeWarning, stacklevel=3)
     return dataset
 
 
