@@ -79,7 +79,7 @@ def suite(scale: str) -> Iterator[Row]:
         (models.grid, (200, 0.999), None, 2),
         (models.savings, (300, 7, 0.98), None, 1),
         (models.replacement, (2000, 0.9999), None, 0.5),
-        (models.queue, (2000, 0.9999), None, 0.5),
+        (models.queue, (2000, 0.999), None, 0.5),
     ]:
         if args := small if tiny else full:
             yield single(f"{make.__name__}{args}", make(*args), target, against)

@@ -37,6 +37,15 @@ def log_greedy(q: Array, alpha: Array, log_weights: Array | None, axis: int) -> 
     return jnp.where((q == -jnp.inf) | ((alpha == 0) & (logs < -floor / 2)), -jnp.inf, logs)
 
 
+def greedy_entropy(q: Array, alpha: Array, log_weights: Array | None, axis: int) -> Array:
+    """The `entropy` of `greedy`, with one logarithm for all the actions."""
+    logits = _logits(q, alpha, log_weights, axis, UNDERFLOW)
+    odds = jnp.exp(logits)
+    mass = total(odds, axis)
+    unweighted = logits if log_weights is None else logits - log_weights
+    return jnp.log(mass) - total(odds * unweighted, axis) / mass
+
+
 def entropy(policy: Array, log_weights: Array | None, axis: int) -> Array:
     """−Σ π log(π/w), with 0 log 0 = 0."""
     logs = jnp.log(jnp.where(policy > jnp.finfo(policy.dtype).tiny ** 0.4, policy, 1.0))

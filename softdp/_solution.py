@@ -73,7 +73,7 @@ class Greedy(Certified):
     @property
     def entropy(self) -> Array:
         """`[..., S]`, −Σ π log(π/w): the plain entropy, unless the model has action weights."""
-        return _policy(_greedy_entropy, self._gap, self._alpha, self._log_weights)
+        return _policy(_soft.greedy_entropy, self._gap, self._alpha, self._log_weights)
 
 
 @record
@@ -97,10 +97,6 @@ class Solution(Greedy):
 
 def _per_entry(lanes: Array, like: Array) -> Array:
     return lanes.reshape(lanes.shape + (1,) * (like.ndim - lanes.ndim))
-
-
-def _greedy_entropy(gap: Array, alpha: Array, log_weights: Array | None, axis: int) -> Array:
-    return _soft.entropy(_soft.greedy(gap, alpha, log_weights, axis), log_weights, axis)
 
 
 @functools.partial(jax.jit, static_argnums=0)

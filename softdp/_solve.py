@@ -91,9 +91,8 @@ def lane_options(
         options["max_iter"] = max_iter.clip(1, 2**30).astype(np.int32)
     batches |= {name: x.shape for name, x in options.items()}
     if init is not None:
-        steps = () if mdp.horizon is None else (mdp.horizon,)
-        init = shaped("init", init, (*steps, mdp.num_states))
-        if not steps:  # backward induction has no use for a starting point
+        init = shaped("init", init, (mdp.num_states,))
+        if mdp.horizon is None:  # backward induction has no use for a starting point
             options["init"] = checks.finite("init", init, dtype, 1).astype(dtype)
             batches["init"] = init.shape[:-1]
     batch = common_batch(mdp=mdp.batch_shape, **batches)

@@ -76,6 +76,25 @@ def test_nested_vmap_and_scan():
     assert_certified(solution, np.reshape(truth, (2, 2, 3, 6)))
 
 
+def test_the_block_sizes_of_an_accelerator(monkeypatch):
+    """The wide blocks and vmapped groups that a GPU gets, run on this device."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    models, alphas = (
+        [random_model(seed, 41, gamma=0.99) for seed in range(9)],
+        np.linspace(0, 1, 50),
+    )
+    batch = softdp.stack(model.mdp("sparse") for model in models)
+
+    def total(alphas):
+        solution = softdp.solve(batch, alphas[:, None])
+        return solution.value[:, 4].sum(), solution
+
+    slopes, solution = jax.grad(total, has_aux=True)(alphas)
+    assert_certified(solution, [[model.optimal(alpha) for model in models] for alpha in alphas])
+    ends = [models[4].optimal(1 + step).sum() for step in (1e-5, -1e-5)]
+    assert_allclose(slopes[-1], (ends[0] - ends[1]) / 2e-5, rtol=1e-6)
+
+
 def test_lanes_over_several_blocks():
     model = random_model(0, gamma=0.0)
     gammas = np.linspace(0, 0.99, 300)

@@ -128,6 +128,12 @@ def test_a_failed_lane_spoils_only_the_losses_that_use_it():
     assert np.isnan(gradient(1.0, np.array([False, False, True])))
 
 
+def test_vmap_of_grad_over_a_horizon():
+    mdp, alphas = random_model(0).mdp(horizon=4), jnp.array([0, 0.5])
+    slopes = jax.jit(jax.vmap(jax.grad(lambda alpha: softdp.solve(mdp, alpha).value[0, 0])))(alphas)
+    assert_allclose(slopes, softdp.evaluate(mdp, softdp.solve(mdp, alphas).policy).entropy[:, 0, 0])
+
+
 def test_at_discount_one():
     slope = jax.grad(lambda win: softdp.solve(problems.gambler(4, win=win)).value[1])(0.4)
     assert_allclose(slope, 0.8)  # V(1) = win²

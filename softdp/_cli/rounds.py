@@ -12,7 +12,7 @@ from tqdm import tqdm
 from softdp._mdp import MDP, parts_of
 from softdp._solution import Solution, Status, report
 from softdp._solve import solve
-from softdp._solvers.discounted import MOST_BACKUPS
+from softdp._solvers.discounted import default_cap
 
 FIRST_ROUND = 2**26  # state-action pairs to back up before the first report
 SHORTEST_ROUND = 4  # backups
@@ -30,7 +30,7 @@ def solve_in_rounds(
         if mdp.horizon is not None or complement == 0:
             return solve(mdp, alpha, tol=tol, max_iter=max_iter)
         if max_iter is None:
-            max_iter = int(np.clip(200 / complement, 2000, MOST_BACKUPS))
+            max_iter = int(default_cap(np.float64(complement)))
         length = max(FIRST_ROUND // (mdp.num_states * mdp.num_actions), SHORTEST_ROUND)
         value, spent, bound = np.zeros(mdp.num_states, mdp.dtype), 0, math.inf
         while True:

@@ -93,7 +93,8 @@ def solve(group: Group, solve_block: Callable[[Kernel, Task, Array], Result]) ->
     task: Task = group.fields
     alphas = jnp.broadcast_to(task.alpha, group.shape).ravel()
     order = jnp.argsort(alphas).astype(np.int32)
-    places, neighbours, leaned_on = schedule(group.size, group.width)
+    # A block cannot learn from itself, so there must be several.
+    places, neighbours, leaned_on = schedule(group.size, min(group.width, max(group.size // 8, 16)))
 
     cold = _cold_start(group)
 

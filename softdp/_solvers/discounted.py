@@ -17,7 +17,10 @@ from softdp._solvers.linear import System
 from softdp._solvers.methods import Situation, method_for
 from softdp._solvers.task import Plan, Result
 
-MOST_BACKUPS = 10**7
+
+def default_cap(leak: Array) -> Array:
+    """More backups than value iteration needs in any precision, up to a limit of patience."""
+    return (200 / leak).clip(2000, 10**7).astype(np.int32)
 
 
 class _Search(NamedTuple):
@@ -46,7 +49,7 @@ def iterate(block: Block, plan: Plan, at: Iterate, wanted: Array, aim: Array | f
     task, rule = block.task, method_for(plan.method, block.states)
     cap = task.max_iter
     if cap is None:
-        cap = jnp.clip(200 / block.least_leak, 2000, MOST_BACKUPS).astype(np.int32)
+        cap = default_cap(block.least_leak)
 
     def body(state: tuple[_Search, Outcome, Array]) -> tuple[_Search, Outcome, Array]:
         search, previous, active = state

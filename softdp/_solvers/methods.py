@@ -102,9 +102,8 @@ def _adaptive(block: Block, make: Callable[[], System], now: Situation, last: _M
     )
 
     cost = effort.spent - last.effort.spent + 3 * backup_cost
-    plain = (jnp.clip((misses - 2) / 4, 0, 1.5) * cost / (backup_cost + 500 / block.lanes)).astype(
-        np.int32
-    )
+    share = jnp.clip((misses - 2) / 4, 0, jnp.where(block.task.alpha > 0, 0.75, 1.5))
+    plain = (share * cost / (backup_cost + 500 / block.lanes)).astype(np.int32)
     effort = effort._replace(spent=effort.spent + 3 * backup_cost)
     memory = _Memory(effort, proof.size, ratio * proof.size, exact, misses)
     return Step(change, _level(block, system, now, change), exact, plain, memory)
