@@ -9,7 +9,8 @@ import numpy as np
 
 from softdp._arrays import Array, as_array, lenient, record
 from softdp._checks import Checks
-from softdp._mdp import MDP, Parts, parts_of
+from softdp._mdp import MDP, parts_of
+from softdp._parts import Parts
 from softdp._solution import Greedy, report
 from softdp._solve import aligned, lane_options
 from softdp._solvers import engine

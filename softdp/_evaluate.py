@@ -13,7 +13,8 @@ from softdp import _soft
 from softdp._arrays import Array, concrete, lenient, pad_rank, record, total
 from softdp._batch import batch_of
 from softdp._formats.mixture import Mixture
-from softdp._mdp import MDP, Parts, parts_of
+from softdp._mdp import MDP, parts_of
+from softdp._parts import Parts
 from softdp._policies import checked_policy
 from softdp._solution import Certified, ConvergenceError, Status, report, spoil
 from softdp._solve import aligned, lane_options, plan_for

@@ -11,7 +11,8 @@ from jax import lax
 from softdp._arrays import Array, lenient, pad_rank, record
 from softdp._batch import batch_of, broadcast_map, raise_rank
 from softdp._checks import common_batch, count
-from softdp._mdp import MDP, Parts, parts_of
+from softdp._mdp import MDP, parts_of
+from softdp._parts import Parts
 from softdp._policies import checked_policy
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from softdp._arrays import Array, as_array, concrete, lenient, pad_rank, widen
 from softdp._batch import raise_rank
 from softdp._checks import Checks, common_batch, require_memory, shaped
-from softdp._mdp import MDP, Parts, parts_of
+from softdp._mdp import MDP, parts_of
+from softdp._parts import Parts
 from softdp._solution import Solution, report
 from softdp._solvers import engine
 from softdp._solvers.derivative import fixed_point

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from softdp._arrays import Array, as_array, namespace, to_device
 from softdp._checks import require_memory
 from softdp._formats.base import Format
-from softdp._mdp import MDP, Parts, parts_of
+from softdp._mdp import MDP, parts_of
+from softdp._parts import Parts
 
 _OPTIONAL = ("exit_prob", "terminal", "log_weights", "initial", "final_value")
 

@@ -9,7 +9,8 @@ import numpy as np
 from softdp import _soft
 from softdp._arrays import Array, as_array, float_type, lenient, namespace, pad_rank, widen
 from softdp._checks import Checks, common_batch, shaped
-from softdp._mdp import MDP, Parts, parts_of
+from softdp._mdp import MDP, parts_of
+from softdp._parts import Parts
 from softdp._policies import checked_policy, probabilities
 from softdp._solution import spoil
 from softdp._solve import aligned, lane_options

@@ -8,7 +8,7 @@ from jax import lax
 from softdp._arrays import Array
 from softdp._batch import broadcast_map
 from softdp._formats.base import Kernel
-from softdp._mdp import Parts
+from softdp._parts import Parts
 
 
 class Plan(NamedTuple):
