@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import pytest
 
+# Compiling is most of the suite's time. Set XLA_FLAGS="" to test fully optimised code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_enable_x64", True)
 
 

@@ -70,8 +70,8 @@ class Operator(Format):
                 f"transitions: expect must return shape {self._scale.shape} to match the rewards, "
                 f"got {rows.shape[:-1]}"
             )
-        # An ignored row may hold anything. In any other, a NaN shows as a wrong row sum.
-        return self._scale[..., None] * jnp.where(jnp.isfinite(rows), rows, 0).astype(value.dtype)
+        scale = self._scale[..., None]
+        return scale * jnp.where(scale > 0, rows, 0).astype(value.dtype)
 
     def cost(self, lanes: int) -> float:
         assert self._scale is not None
