@@ -31,7 +31,7 @@ def single(
 ) -> Row:
     built, mdp = once(build or table.mdp)
     timing = measure(lambda: softdp.solve(mdp, tol=TOL).value)
-    truth = np.asarray(softdp.solve(mdp, tol=TOL / 100).value)
+    truth = np.asarray(softdp.solve(mdp, tol=TOL / 100, strict=False).value)
     error = np.abs(timing.result - truth).max() + table.error(truth)
     notes = {"build s": built, "compile s": timing.first - timing.best, **footprint(mdp, 0.0)}
     return Row(
