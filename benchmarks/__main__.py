@@ -45,6 +45,8 @@ def main() -> int:
         print(f"\n{name}", flush=True)
         try:
             for row in importlib.import_module(f"benchmarks.{name}").suite(scale):
+                if args.tiny:  # targets and shares mean nothing at this size
+                    row = dataclasses.replace(row, target=None, notes={})
                 print(f"  {row}", flush=True)
                 report["rows"].append({"suite": name, **dataclasses.asdict(row)})
         except Exception:  # a wrong answer fails the run, but the other suites still report

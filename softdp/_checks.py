@@ -73,7 +73,7 @@ def common_batch(**shapes: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"batch axes do not broadcast: {listed}") from None
 
 
-def first_index(flags: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
+def first_index(flags: np.ndarray | np.bool_, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The first True, as an index into an array of `shape` that was broadcast to `flags`."""
     index = np.unravel_index(np.argmax(flags), flags.shape)[flags.ndim - len(shape) :]
     return tuple(min(int(i), size - 1) for i, size in zip(index, shape, strict=True))

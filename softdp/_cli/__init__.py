@@ -46,7 +46,7 @@ def _say(kind: str, message: object) -> None:
 
 def _configure(precision: str | None) -> None:
     """Set the precision and the compilation cache, unless JAX's own variables do."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "softdp"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
