@@ -1,9 +1,11 @@
 """`sweep`: a labelled grid of solves, in chunks, on every device, and resumable."""
 
+import contextlib
 import functools
 import json
 import math
 import os
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,11 +22,13 @@ from softdp._checks import count, require_memory
 from softdp._mdp import MDP
 from softdp._solution import Status
 from softdp._solve import lane_options
-from softdp._sweep import hosts
+from softdp._sweep import fingerprint, hosts, reading
 from softdp._sweep import store as disk
+from softdp._sweep.arrays import Chunks
 from softdp._sweep.chunks import chunk_shape, solve_chunk
-from softdp._sweep.fingerprint import fingerprint
 from softdp._sweep.grid import PENDING, Grid, Region
+
+PARITIES_IN_MEMORY = 2**24  # bytes; those of a larger fingerprint wait in a temporary file
 
 
 @lenient
@@ -53,7 +57,8 @@ def sweep(
         tol, max_iter: as for `solve`.
         fields: "q" and "policy", if wanted.
         store: a folder that receives each finished chunk, in the Zarr format. The same call
-            resumes there, and the result is read from it on demand.
+            resumes there, and the result is read from it on demand. A call that finds another
+            process writing the store waits for it.
         chunk: the most lanes to solve at once. By default it follows the device's memory.
         progress: whether to show a bar. By default, on a terminal once the sweep takes a second.
 
@@ -69,22 +74,21 @@ def sweep(
     most = None if chunk is None else count("chunk", chunk)
     shape = tuple(hosts.from_leader(lambda: chunk_shape(grid, store is not None, most)))
     attrs = {"softdp_version": __version__} | ({} if tol is None else {"tol": tol})
-    if store is not None or hosts.several():
-        identity = fingerprint(grid, tol, max_iter)
-    if hosts.several():
-        hosts.require_same(json.dumps([identity, store is None]))
     solved = functools.partial(_solved, grid, tol, max_iter, progress)
+    if store is not None and "://" in str(store):
+        raise ValueError(f"store must be a local or mounted folder, got {store}")
 
-    if store is None:
-        dataset = _in_memory(grid, solved(shape, []), attrs)
-    else:
-        if "://" in str(store):
-            raise ValueError(f"store must be a local or mounted folder, got {store}")
-        path = Path(store).expanduser().absolute()
-        shape, done = hosts.from_leader(lambda: disk.prepare(path, grid, shape, attrs, identity))
-        for region, results in solved(tuple(shape), done):
-            hosts.from_leader(functools.partial(disk.write, path, region, results))
-        dataset = disk.read(path)
+    with tempfile.SpooledTemporaryFile(PARITIES_IN_MEMORY) as parities:
+        if store is not None or hosts.several():
+            settings = fingerprint.settings(grid, tol, max_iter)
+            models = fingerprint.of_models(grid, parities)
+        if hosts.several():
+            hosts.require_same(json.dumps([settings, models, store is None]))
+        if store is None:
+            dataset = _in_memory(grid, solved(shape, []), attrs)
+        else:
+            request = disk.Sweep(grid, tol, attrs, settings, models, parities)
+            dataset = _on_disk(Path(store).expanduser().resolve(), request, shape, solved)
     dataset = dataset.isel(grid.selection)
     if failed := failures(dataset):
         warnings.warn(failed, RuntimeWarning, stacklevel=3)
@@ -143,3 +147,15 @@ def _in_memory(
             arrays[name][region] = x
     data = {name: (x.dims, arrays[name], x.attrs) for name, x in variables.items()}
     return xr.Dataset(data, grid.coords(), attrs)
+
+
+def _on_disk(
+    path: Path, request: disk.Sweep, chunk: tuple[int, ...], solved: Callable[..., Iterator]
+) -> xr.Dataset:
+    with contextlib.ExitStack() as held:
+        claim = disk.claimed(path, request, chunk)
+        stamp, chunk, done = hosts.from_leader(lambda: held.enter_context(claim))
+        chunks = Chunks.of(path, request.grid.shape, tuple(chunk), request.grid.variables())
+        for region, results in solved(chunks.chunk, done):
+            hosts.from_leader(functools.partial(disk.write, chunks, stamp, region, results))
+        return reading.dataset(path, stamp, verified=True)

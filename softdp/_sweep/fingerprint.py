@@ -1,51 +1,153 @@
-"""What makes two sweeps the same."""
+"""What makes two sweeps the same: their settings, their grid and their models' public content.
+
+Stores depend on every constant here and on the order of the numbers, so none of them may change.
+
+A model's numbers may move by rounding when a kernel or a machine changes, and a hash of rounded
+numbers would still change whenever one of them lies near the middle of two steps. So each number
+is rounded to a whole count of steps, the counts are hashed, and the parity of each count is kept.
+Numbers offered later are rounded to the nearest counts of those parities. They give the same hash
+if each has moved by less than half a step, and another if any has moved by one and a half.
+"""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from softdp._formats.operator import Operator
 from softdp._mdp import MDP, parts_of
+from softdp._steps import q_values
 from softdp._sweep.grid import Grid
 
-_expected = jax.jit(Operator.expected)
+# Random vectors that stand for the transitions. Two states will not agree in three of them.
+PROBES = 3
+# The steps, in roundings of the model's precision.
+GIVEN_STEP = 8  # numbers that are taken as given, or are a short sum over events
+RESCALED_STEP = 64  # numbers that are divided by their sum, or pass through a logarithm
+PROBE_STEP = 16  # averages of numbers between −1 and 1
+# The step of a row's mean log-probability, well above the rounding of a logarithm near −700.
+LOG_STEP = {"float32": 2.0**-16, "float64": 2.0**-34}
+BLOCK = 2**20  # entries of a table at a time, which keeps the temporaries small
+
+Position = tuple[np.ndarray, np.ndarray]  # whole steps, rounded down, and "is past the middle"
 
 
-def fingerprint(grid: Grid, tol: float | None, max_iter: int | None) -> dict[str, str]:
-    """One entry for each thing that a result depends on. Every model is built and hashed."""
+def settings(grid: Grid, tol: float | None, max_iter: int | None) -> dict[str, str]:
+    """One entry for each thing but the models that a result depends on."""
     axes = [(name, labels.tolist()) for name, labels in grid.axes.items()]
     return {
         "precision": grid.first.dtype.name,
-        "grid": _digest([json.dumps(axes)]),
-        "model": _digest(x for point in grid.points() for x in _contents(grid.model(point))),
+        "grid": hashlib.sha256(json.dumps(axes).encode()).hexdigest(),
         "tolerance": repr(tol),
         "max_iter": repr(max_iter),
         "choice of fields": " ".join(grid.fields),
     }
 
 
-def _contents(mdp: MDP) -> Iterator[Any]:
-    parts = parts_of(mdp)
-    yield json.dumps([mdp.horizon, mdp.state_names, mdp.action_names])
-    for path, leaf in jax.tree.leaves_with_path(parts):
-        yield jax.tree_util.keystr(path)
-        yield leaf
-    if isinstance(parts.kernel, Operator):
-        # A linear map is known by what it does to random vectors, whatever its code closes over.
-        probes = np.random.RandomState(0).standard_normal((mdp.num_states, 2))
-        yield _expected(parts.kernel, probes.astype(mdp.dtype))
+def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[str, str]:
+    """Build and hash every model. The parities are written, or with `follow` read and obeyed.
+
+    `content` does not depend on the format of the transitions. `tables` also tells apart
+    probabilities too small to move an average, for the models that `formats` marks as tables.
+    """
+    content, formats, tables = (hashlib.sha256() for _ in range(3))
+
+    def counts(position: Position) -> bytes:
+        below, upper = (x.ravel() for x in position)
+        if not follow:
+            nearest = below + upper
+            parities.write(np.packbits((nearest & 1).astype(bool)).tobytes())
+        else:
+            packed = np.frombuffer(parities.read(-(-below.size // 8)), np.uint8)
+            nearest = below + ((below ^ np.unpackbits(packed, count=below.size)) & 1)
+        return nearest.astype(nearest.dtype.newbyteorder("<"), copy=False).tobytes()
+
+    shape = PROBES, grid.first.num_states
+    probes = np.random.RandomState(0).uniform(-1, 1, shape).astype(grid.first.dtype)
+    for point in grid.points():
+        mdp = grid.model(point)
+        public = jax.tree.map(np.asarray, _public(mdp, probes))
+        # 1 − γ holds the digits that a float32 γ has lost.
+        discount = [float(mdp.discount), float(parts_of(mdp).complement)]
+        outline = [public["live"].shape, mdp.horizon, mdp.state_names, mdp.action_names, discount]
+        content.update(json.dumps(outline).encode())
+        content.update(np.packbits(public["live"]).tobytes())
+        for position in _positions(public):
+            content.update(counts(position))
+        is_table = not isinstance(transitions := mdp.transitions, Operator)
+        logs = np.zeros(public["live"].size)
+        if is_table:
+            logs = np.where(public["live"].ravel(), _mean_logs(transitions, logs.size, probes), 0)
+        formats.update(bytes([is_table]))
+        tables.update(counts(_absolute(logs, LOG_STEP[mdp.dtype.name])))
+    digests = {"content": content, "formats": formats, "tables": tables}
+    return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
-def _digest(items: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for item in items:
-        array = (
-            np.frombuffer(item.encode(), np.uint8) if isinstance(item, str) else np.asarray(item)
-        )
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.ravel().view(np.uint8).data)
-    return digest.hexdigest()
+def same_models(ours: dict[str, str], theirs: dict[str, str]) -> bool:
+    comparable = ours["formats"] == theirs["formats"]
+    return ours["content"] == theirs["content"] and (
+        not comparable or ours["tables"] == theirs["tables"]
+    )
+
+
+@jax.jit
+def _public(mdp: MDP, probes: jax.Array) -> dict[str, jax.Array]:
+    """What a user can see of a model, with 0 in the entries that the model ignores."""
+    live = mdp.action_mask & ~mdp.terminal[:, None]  # so only a terminal state has no live action
+    bare = mdp.replace(rewards=jnp.zeros_like(mdp.rewards), discount=1.0)
+    pairs = {
+        "rewards": mdp.rewards,
+        "exit_prob": mdp.exit_prob,
+        "action_weights": mdp.action_weights,
+        "averages": q_values(bare, probes),
+    }
+    final = jnp.zeros(0, mdp.dtype) if mdp.final_value is None else mdp.final_value
+    states = {"live": live, "initial": mdp.initial, "final_value": final}
+    return states | {name: jnp.where(live, x, 0) for name, x in pairs.items()}
+
+
+def _positions(public: dict[str, np.ndarray]) -> Iterator[Position]:
+    for name in ("rewards", "exit_prob", "final_value"):
+        yield _relative(public[name], GIVEN_STEP)
+    for name in ("action_weights", "initial"):
+        yield _relative(public[name], RESCALED_STEP)
+    for average in public["averages"]:
+        yield _absolute(average, PROBE_STEP * float(np.finfo(average.dtype).eps))
+
+
+def _relative(x: np.ndarray, step: int) -> Position:
+    """Count in neighbouring floats from zero, so that a huge entry does not blur a small one."""
+    rank = np.abs(x).view(f"i{x.itemsize}")
+    rank = np.where(x < 0, -rank, rank)
+    return rank // step, (rank & (step - 1)) >= step // 2
+
+
+def _absolute(x: np.ndarray, step: float) -> Position:
+    steps = x / step  # exact, because every step is a power of two
+    below = np.floor(steps)
+    return below.astype(f"i{x.itemsize}"), steps - below >= 0.5
+
+
+def _mean_logs(transitions: Any, rows: int, probes: np.ndarray) -> np.ndarray:
+    """For each row, a mean of the logarithms of its probabilities, weighted by successor."""
+    weights = 1 + probes[0].astype(np.float64) / 2
+    table: Any = jax.tree.map(np.asarray, transitions)
+    if isinstance(table, np.ndarray):
+        table = table.reshape(rows, -1)
+    else:
+        pairs, successors, probs = table.entries()
+        table = sparse.csr_array((probs, (pairs, successors)), (rows, len(weights)))
+    means, step = [], max(1, BLOCK * rows // max(table.size, 1))
+    for start in range(0, rows, step):
+        block = sparse.csr_array(table[start : start + step], dtype=np.float64)
+        block.data[block.data < np.finfo(probes.dtype).tiny] = 0  # as a device may flush them
+        block.eliminate_zeros()
+        block.data = np.log(block.data)
+        means.append(block @ weights / np.maximum(np.diff(block.indptr), 1))
+    return np.concatenate(means)

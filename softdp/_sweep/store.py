@@ -1,94 +1,179 @@
 """A sweep on disk: a Zarr group that xarray opens, with one Zarr chunk for each solved chunk.
 
-Zarr writes each file under a temporary name and renames it. The group appears in one rename too,
-and a chunk counts as finished once its `status`, which is written last, is there.
+The group's own file is written first, in one rename, and says whose store this is. Everything else
+is made if it is found missing or damaged, so creating, resuming and repairing are the same steps.
 """
 
+import contextlib
 import errno
+import hashlib
+import io
 import json
+import os
 import shutil
-import tempfile
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-import zarr
-from zarr.codecs import Crc32cCodec
+from filelock import FileLock
 
-from softdp._sweep.grid import PENDING, Grid, Region
+from softdp._sweep import adoption, arrays, fingerprint, reading
+from softdp._sweep.arrays import Chunks
+from softdp._sweep.grid import Grid, Region
 
-VERSION = 1
-
-
-def prepare(
-    path: Path, grid: Grid, chunk: tuple[int, ...], attrs: dict[str, Any], identity: dict[str, str]
-) -> tuple[tuple[int, ...], list[list[int]]]:
-    """Create the store or check the one there. Gives its chunk shape and its finished chunks."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        attrs = {**attrs, "softdp_store": VERSION, "fingerprint": json.dumps(identity)}
-        _create(path, grid, chunk, attrs)
-    group = _open(path)
-    theirs = json.loads(group.attrs["fingerprint"])
-    if other := [name for name in identity if theirs.get(name) != identity[name]]:
-        raise ValueError(
-            f"{path} holds a sweep with another {' and '.join(other)}, and was left as it is. "
-            "Choose another path, or delete it."
-        )
-    status = group["status"]
-    corners = status[tuple(slice(None, None, step) for step in status.chunks)]
-    return status.chunks, (np.argwhere(corners != PENDING) * status.chunks).tolist()
+# These lie in an array's folder, because Zarr warns of any file in a group that it does not know.
+LOCK = Path("status", "softdp.lock")
+PARITIES = Path("status", "softdp.parities")
+DRAFT = Path("status", "softdp.draft")
 
 
-def write(path: Path, region: Region, results: dict[str, np.ndarray]) -> None:
-    for name in sorted(results, key="status".__eq__):
-        zarr.open_array(path / name, mode="r+")[region] = results[name]
+class Sweep(NamedTuple):
+    """The sweep that asks for a store."""
+
+    grid: Grid
+    tol: float | None
+    attrs: dict[str, Any]
+    settings: dict[str, str]
+    models: dict[str, str]  # see `fingerprint.of_models`, which also gives the parities
+    parities: IO[bytes]
 
 
-def read(path: Path) -> xr.Dataset:
-    """The dataset in a store. Its numbers stay on disk until they are used."""
-    _open(path)
-    dataset = xr.open_dataset(path, engine="zarr", consolidated=False, cache=False)
-    text = [name for name, x in dataset.coords.items() if x.dtype.kind not in "biuf"]
-    return dataset.assign_coords({name: dataset[name].values.astype(object) for name in text})
+class Progress(NamedTuple):
+    """What a store holds. It is sent to the other hosts as JSON."""
+
+    stamp: str
+    chunk: tuple[int, ...]
+    done: list[list[int]]  # the first index of each finished chunk
 
 
-def _open(path: Path) -> Any:
-    try:
-        group = zarr.open_group(path, mode="r", zarr_format=3)
-        version = group.attrs["softdp_store"]
-    except (ValueError, KeyError, FileNotFoundError, NotADirectoryError):
-        raise ValueError(f"{path} is not the store of a sweep, and was left as it is") from None
-    if version != VERSION:
-        raise ValueError(f"{path} has store format {version}; upgrade softdp to read it")
-    return group
+class _Survey(NamedTuple):
+    stamp: str
+    chunks: Chunks
+    finished: np.ndarray
+    signed: bool  # the fingerprint is of today's kind, and needs no repair
+
+    def progress(self) -> Progress:
+        done = np.argwhere(self.finished) * self.chunks.chunk
+        return Progress(self.stamp, self.chunks.chunk, done.tolist())
 
 
-def _create(path: Path, grid: Grid, chunk: tuple[int, ...], attrs: dict[str, Any]) -> None:
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    needed, free = grid.nbytes(), shutil.disk_usage(path.parent).free
+@contextlib.contextmanager
+def claimed(path: Path, sweep: Sweep, chunk: tuple[int, ...]) -> Iterator[Progress]:
+    """Create the store or check the one there, and keep other writers waiting meanwhile.
+
+    The lock is a file, so a store that is refused or has nothing left to do is not locked.
+    """
+    survey = None
+    if _is_vacant(path):
+        _require_room(path, sweep)
+    else:
+        survey = _survey(path, sweep)
+        whole = survey.finished.all() and not arrays.unsound(path, sweep.grid, survey.chunks.chunk)
+        if whole and (survey.signed or not os.access(path, os.W_OK)):
+            yield survey.progress()
+            return
+    (path / LOCK).parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path / LOCK):
+        if _is_vacant(path):
+            _sign(path, sweep, chunk)
+        if survey is None or survey.stamp != reading.stamp_of(path):
+            survey = _survey(path, sweep)
+        elif survey.signed:  # another process may have solved chunks while this one waited
+            survey = survey._replace(finished=survey.chunks.finished(survey.finished))
+        chunk = survey.chunks.chunk
+        if not survey.signed:
+            for index in np.argwhere(~survey.finished):
+                survey.chunks.file("status", tuple(index)).unlink(missing_ok=True)
+            _sign(path, sweep, chunk)
+        arrays.describe(path, sweep.grid, chunk, arrays.unsound(path, sweep.grid, chunk))
+        yield survey._replace(stamp=reading.stamp_of(path)).progress()
+
+
+def write(chunks: Chunks, stamp: str, region: Region, results: dict[str, np.ndarray]) -> None:
+    reading.require_stamp(chunks.path, stamp)
+    chunks.write(region, results)
+
+
+def read(path: str | os.PathLike) -> xr.Dataset:
+    """The dataset in a store. Lanes whose chunks are missing or damaged are NaN and pending."""
+    path = Path(path).resolve()
+    return reading.dataset(path, reading.stamp_of(path), verified=False)
+
+
+def _is_vacant(path: Path) -> bool:
+    """Whether a store may be made here: there is nothing, or only the first traces of one."""
+    if not path.is_dir():
+        return not path.exists()
+    names = set(os.listdir(path)) - {"lost+found"}  # which a new file system has at its root
+    if names == {"status"} and (path / "status").is_dir():
+        return set(os.listdir(path / "status")) <= {LOCK.name, PARITIES.name, DRAFT.name}
+    return not names
+
+
+def _require_room(path: Path, sweep: Sweep) -> None:
+    needed = sweep.grid.nbytes() + sweep.parities.seek(0, os.SEEK_END)
+    free = shutil.disk_usage(next(x for x in (path, *path.parents) if x.exists())).free
     if needed > free:
         sizes = f"{needed / 2**20:,.1f} MiB, and the disk has {free / 2**20:,.1f} MiB free"
         raise OSError(errno.ENOSPC, f"the store needs {sizes}", str(path))
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-        draft = Path(scratch, "store")
-        group = zarr.create_group(draft, zarr_format=3, attributes=attrs)
-        for name, labels in grid.coords().items():
-            dtype = str if labels.dtype == object else labels.dtype
-            array = group.create_array(
-                name, shape=labels.shape, dtype=dtype, dimension_names=[name]
-            )
-            array[:] = labels
-        for name, x in grid.variables().items():
-            group.create_array(
-                name,
-                shape=x.shape,
-                dtype=x.dtype,
-                chunks=chunk + x.shape[len(chunk) :],
-                compressors=Crc32cCodec(),  # values hardly compress, so they only get a checksum
-                fill_value=x.fill,
-                dimension_names=x.dims,
-                attributes=x.attrs,
-            )
-        draft.replace(path)
+
+
+def _survey(path: Path, sweep: Sweep) -> _Survey:
+    """Refuse the store of another sweep, and find what this one has finished. Nothing changes."""
+    stamp, grid = reading.stamp_of(path), sweep.grid
+    theirs = json.loads(stamp)
+    other = [name for name, ours in sweep.settings.items() if theirs.get(name) != ours]
+    if "models" not in theirs:
+        _refuse(path, [name for name in other if name != "grid"] or adoption.misfits(path, grid))
+        chunks = Chunks.of(path, grid.shape, adoption.chunk_shape(path, grid), grid.variables())
+        try:
+            return _Survey(stamp, chunks, adoption.kept(chunks, grid, sweep.tol), signed=False)
+        except adoption.AnotherModelError:
+            _refuse(path, ["model"])
+    _refuse(path, other)
+    with (path / PARITIES).open("rb") if (path / PARITIES).exists() else io.BytesIO() as stored:
+        signed = _checksum(stored) == theirs["parities"]
+        if not fingerprint.same_models(sweep.models, theirs["models"]):
+            stored.seek(0)
+            rounded = fingerprint.of_models(grid, stored, follow=True)
+            _refuse(path, [] if fingerprint.same_models(rounded, theirs["models"]) else ["model"])
+    chunks = Chunks.of(path, grid.shape, tuple(theirs["chunk"]), grid.variables())
+    return _Survey(stamp, chunks, chunks.finished(), signed)
+
+
+def _refuse(path: Path, differences: list[str]) -> None:
+    if differences:
+        raise ValueError(
+            f"{path} holds a sweep with another {' and '.join(differences)}, and was left as it "
+            "is. Choose another path, or delete it."
+        )
+
+
+def _checksum(file: Any) -> str:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sign(path: Path, sweep: Sweep, chunk: tuple[int, ...]) -> None:
+    """Mark the folder as this sweep's store. Attributes that it already has are kept."""
+    group = path / "zarr.json"
+    stamp = sweep.settings | {
+        "models": sweep.models,
+        "parities": _checksum(sweep.parities),
+        "chunk": chunk,
+        "id": uuid.uuid4().hex,
+    }
+    attrs = json.loads(group.read_bytes())["attributes"] if group.exists() else sweep.attrs
+    attrs = attrs | {"softdp_store": reading.VERSION, "fingerprint": json.dumps(stamp)}
+    text = json.dumps({"attributes": attrs, "zarr_format": 3, "node_type": "group"}, indent=2)
+    # Zarr does not flush its files, and these two are the ones that a power cut must not empty.
+    for target, source in [(path / PARITIES, sweep.parities), (group, io.BytesIO(text.encode()))]:
+        source.seek(0)
+        with (path / DRAFT).open("wb") as draft:
+            shutil.copyfileobj(source, draft)
+            draft.flush()
+            os.fsync(draft.fileno())
+        (path / DRAFT).replace(target)

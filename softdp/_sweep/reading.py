@@ -1,0 +1,95 @@
+"""A store as a dataset that reads on demand, and never shows numbers that are not its own."""
+
+import json
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from zarr.storage import LocalStore
+
+from softdp._sweep import arrays
+from softdp._sweep.arrays import Chunks
+from softdp._sweep.grid import FIELDS, TITLES
+
+VERSION = 1
+
+
+def stamp_of(path: Path) -> str:
+    """The fingerprint of a store as it is written there, with the store's own random number."""
+    try:
+        attrs = json.loads((path / "zarr.json").read_bytes())["attributes"]
+        version = attrs["softdp_store"]
+        if version == VERSION:
+            return attrs["fingerprint"]
+    except (*arrays.DAMAGE, NotADirectoryError, IsADirectoryError):
+        raise ValueError(f"{path} is not the store of a sweep, and was left as it is") from None
+    raise ValueError(f"{path} has store format {version}; upgrade softdp to read it")
+
+
+def require_stamp(path: Path, stamp: str) -> None:
+    """Raise unless the folder still holds the store that had this stamp."""
+    try:
+        same = stamp_of(path) == stamp
+    except ValueError:
+        same = False
+    if not same:
+        raise OSError(
+            f"{path} was deleted or written anew while it was in use. "
+            "To keep a result beyond its store, call .load() on it first."
+        )
+
+
+def dataset(path: Path, stamp: str, *, verified: bool) -> xr.Dataset:
+    """Unless the chunks were just `verified`, check them. The unsound ones read as not solved."""
+    variables = {
+        name: _required(path, name, arrays.opened(path, name))
+        for name in TITLES
+        if name not in FIELDS or name in json.loads(stamp)["choice of fields"].split()
+    }
+    axes = {name for x in variables.values() for name in arrays.dims(x)}
+    for name in axes:
+        _required(path, name, arrays.labels(path, name))
+    chunks = Chunks.of(path, variables["status"].shape, variables["status"].chunks, variables)
+    finished = np.ones(chunks.counts, bool) if verified else chunks.finished()
+    store: Any = _Snapshot(chunks, stamp, finished, [*variables, *sorted(axes)])
+    result = xr.open_dataset(store, engine="zarr", consolidated=False, cache=False, zarr_format=3)
+    require_stamp(path, stamp)
+    text = [name for name, x in result.coords.items() if x.dtype.kind not in "biuf"]
+    return result.assign_coords({name: result[name].values.astype(object) for name in text})
+
+
+def _required(path: Path, name: str, found: Any) -> Any:
+    if found is None:
+        raise ValueError(f"{name} in {path} is missing or damaged; the same sweep will restore it")
+    return found
+
+
+class _Snapshot(LocalStore):
+    """A store as it was when it was opened. Whatever has gone since then is an error."""
+
+    def __init__(self, chunks: Chunks, stamp: str, finished: np.ndarray, names: list[str]) -> None:
+        super().__init__(chunks.path, read_only=True)
+        self._chunks, self._stamp, self._finished, self._names = chunks, stamp, finished, names
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        """Only the sweep's own arrays, since the folder may hold others, such as lost+found."""
+        for name in self._names if not prefix else ():
+            yield name
+
+    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+        return self.get_sync(key, prototype=prototype, byte_range=byte_range)
+
+    def get_sync(self, key: str, *, prototype: Any = None, byte_range: Any = None) -> Any:
+        data = super().get_sync(key, prototype=prototype, byte_range=byte_range)
+        name, *rest = key.split("/")
+        if name not in self._chunks.cores or rest[:1] != ["c"]:
+            return data
+        require_stamp(self.root, self._stamp)  # after the read, so that it covers the read
+        index = tuple(map(int, rest[1 : 1 + self._finished.ndim]))
+        if not self._finished[index]:
+            return None
+        if data is None and not self._chunks.is_finished(index):
+            raise OSError(f"{self.root / key} has gone; the same sweep will solve it again")
+        return data
