@@ -3,10 +3,12 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -164,3 +166,122 @@ def test_version_1_opens():
     assert result["state"].values.tolist() == ["good", "worn", "broken"]
     assert result["value"].sel(alpha=0, state="good") == pytest.approx(7.1875 / 0.1225)
     assert not result["status"].any()
+
+
+@pytest.mark.parametrize("suffix", ["#2", "?a=1", ";b", "::c", "%20", " [é]*", "/x#y/z"])
+def test_any_path_is_its_own_store(tmp_path, suffix):
+    first = tmp_path / "run"
+    if "/" not in suffix:
+        run(first, alpha=[0.0, 1], fire=0.3)
+    expected = run(None, alpha=[0.0, 1], fire=[0.1])
+    xr.testing.assert_equal(run(f"{first}{suffix}", alpha=[0.0, 1], fire=[0.1]), expected)
+    xr.testing.assert_equal(store.read(Path(f"{first}{suffix}")), expected)
+
+
+DAMAGE = {
+    "deleted": lambda file: file.unlink(),
+    "emptied": lambda file: file.write_bytes(b""),
+    "cut": lambda file: file.write_bytes(file.read_bytes()[:-5]),
+    "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "four zeros": lambda file: file.write_bytes(bytes(4)),  # which is a valid checksum of nothing
+    "flipped": lambda file: file.write_bytes(bytes([(x := file.read_bytes())[0] ^ 1]) + x[1:]),
+}
+
+
+@pytest.mark.parametrize("harm", DAMAGE)
+def test_damaged_chunks_are_pending_and_solved_again(tmp_path, solved, harm):
+    expected = run(tmp_path).load()
+    keys = "value/c/2/0/0 start_value/c/0/0 mean_entropy/c/0/1 iterations/c/1/0 status/c/2/1"
+    for key in keys.split():
+        DAMAGE[harm](tmp_path / key)
+    damaged = store.read(tmp_path)
+    assert damaged["status"].values.tolist() == [[-1, -1]] * 2 + [[-1, 0]] * 2 + [[-1, -1]]
+    assert (damaged["value"].isnull() == (damaged["status"] == -1)).all()
+    assert "8 PENDING" in _sweep.failures(damaged)
+    solved.clear()
+    xr.testing.assert_equal(run(tmp_path), expected)
+    assert len(solved) == 5
+
+
+@pytest.mark.parametrize("harm", ["deleted", "emptied", "flipped"])
+def test_damaged_descriptions_and_labels_are_restored(tmp_path, solved, harm):
+    expected = run(tmp_path).load()
+    solved.clear()
+    for key in ("value/zarr.json", "status/zarr.json", "alpha/c/0", "state/zarr.json"):
+        DAMAGE[harm](tmp_path / key)
+        with pytest.raises(ValueError, match="missing or damaged"):
+            store.read(tmp_path)
+        xr.testing.assert_equal(run(tmp_path), expected)
+    parities = (tmp_path / store.PARITIES).read_bytes()
+    DAMAGE[harm](tmp_path / store.PARITIES)
+    xr.testing.assert_equal(run(tmp_path), expected)
+    assert (tmp_path / store.PARITIES).read_bytes() == parities and not solved
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_folder_is_filled_in_place(tmp_path, monkeypatch):
+    (folder := tmp_path / "disk").mkdir(0o750)
+    (folder / "lost+found").mkdir()
+    before = folder.stat()
+    monkeypatch.chdir(folder)
+    xr.testing.assert_equal(run("."), run(None))
+    assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert os.listdir(tmp_path) == ["disk"] and {"lost+found", "value"} < set(os.listdir())
+
+
+@pytest.mark.parametrize("moment", [0, 1, 2, 3, 9])
+def test_resumes_after_an_interrupted_creation(tmp_path, monkeypatch, moment):
+    replace, files = os.replace, iter(range(moment))
+
+    def until_stopped(source, target):
+        if next(files, None) is None:
+            shutil.copytree(tmp_path / "s", tmp_path / "killed")  # before anything is tidied up
+            raise OSError("stopped")
+        replace(source, target)
+
+    (tmp_path / "s").mkdir()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="stopped"):
+        patch.setattr(os, "replace", until_stopped)
+        run(tmp_path / "s")
+    xr.testing.assert_equal(run(tmp_path / "killed"), run(None))
+
+
+def test_a_second_writer_waits_and_solves_nothing_twice(tmp_path, solved):
+    expected = run(None)
+    solved.clear()
+    with ThreadPoolExecutor(3) as pool:  # each call locks a descriptor of its own, as processes do
+        results = list(pool.map(run, [tmp_path / "s"] * 3))
+    assert len(solved) == 6
+    for result in results:
+        xr.testing.assert_equal(result, expected)
+
+
+def test_an_open_result_never_shows_another_store(tmp_path):
+    path = tmp_path / "s"
+    results = [run(path), store.read(path)]
+    results.append(pickle.loads(pickle.dumps(results[0])))
+    xr.testing.assert_equal(results[0], results[2])
+    for change in [
+        lambda: (path / "value/c/0/0/0").unlink(),
+        lambda: shutil.rmtree(path),
+        lambda: run(path, fire=[0.3, 0.4]),
+    ]:
+        change()
+        for result in results:
+            with pytest.raises(OSError, match=r"has gone|written anew"):
+                result["value"].compute()
+
+
+def test_a_writer_never_writes_into_another_store(tmp_path, monkeypatch):
+    run(tmp_path / "other", fire=[0.3, 0.4])
+    expected, solve = store.read(tmp_path / "other").load(), _sweep.solve_chunk
+
+    def replace_the_store(*arguments):
+        shutil.rmtree(tmp_path / "s")
+        (tmp_path / "other").rename(tmp_path / "s")
+        return solve(*arguments)
+
+    monkeypatch.setattr(_sweep, "solve_chunk", replace_the_store)
+    with pytest.raises(OSError, match="written anew"):
+        run(tmp_path / "s")
+    xr.testing.assert_equal(store.read(tmp_path / "s"), expected)

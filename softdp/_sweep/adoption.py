@@ -22,6 +22,8 @@ ROUNDINGS = 16  # that the stored numbers and the backup which checks them may a
 # A backup of values within ε of the truth moves them by 2ε at most. Q and the policy were taken
 # one iterate before the values, and get as much again.
 BOUNDS = 4
+# Release 0.1 made Q equal for actions that were closer than this share of the largest value.
+TIES = {"float32": 5e-6, "float64": 5e-10}
 BLOCK = 2**21  # entries of Q at a time, which keeps memory flat
 
 Lanes = dict[str, np.ndarray]  # stored variables, each with one leading axis of lanes
@@ -105,6 +107,7 @@ def _is_accurate(mdp: MDP, lanes: Lanes, tol: float | None) -> bool:
     return False
 
 
+@np.errstate(invalid="ignore", over="ignore")  # another model may give anything, and is refused
 def _excess(mdp: MDP, lanes: Lanes, tol: float | None) -> np.ndarray:
     """For each lane, its residual over what today's accuracy allows, in the worst state."""
     eps, live = float(np.finfo(mdp.dtype).eps), ~np.asarray(mdp.terminal)
@@ -124,7 +127,7 @@ def _excess(mdp: MDP, lanes: Lanes, tol: float | None) -> np.ndarray:
     bound = np.where(np.isfinite(bound), bound, (tol or 0) + eps**0.5 * largest)
     slack = BOUNDS * bound + ROUNDINGS * eps * largest
     _require(residual <= slack)
-    _require_same_outputs(mdp, lanes, q, best, slack)
+    _require_same_outputs(mdp, lanes, q, best, slack + TIES[mdp.dtype.name] * largest)
 
     paid = np.abs(rewards[np.isfinite(rewards) & (rewards != 0)])
     own = np.abs(rewards[np.arange(mdp.num_states), q.argmax(-1)])

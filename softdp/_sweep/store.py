@@ -109,7 +109,8 @@ def _is_vacant(path: Path) -> bool:
         return not path.exists()
     names = set(os.listdir(path)) - {"lost+found"}  # which a new file system has at its root
     if names == {"status"} and (path / "status").is_dir():
-        return set(os.listdir(path / "status")) <= {LOCK.name, PARITIES.name, DRAFT.name}
+        traces = LOCK.name, PARITIES.name, DRAFT.name, ".filelock"  # the last is the lock's own
+        return all(name.startswith(traces) for name in os.listdir(path / "status"))
     return not names
 
 
@@ -127,6 +128,7 @@ def _survey(path: Path, sweep: Sweep) -> _Survey:
     theirs = json.loads(stamp)
     other = [name for name, ours in sweep.settings.items() if theirs.get(name) != ours]
     if "models" not in theirs:
+        # Release 0.1 wrote this store, so only the entries in plain text can be compared.
         _refuse(path, [name for name in other if name != "grid"] or adoption.misfits(path, grid))
         chunks = Chunks.of(path, grid.shape, adoption.chunk_shape(path, grid), grid.variables())
         try:
@@ -149,7 +151,7 @@ def _refuse(path: Path, differences: list[str]) -> None:
         raise ValueError(
             f"{path} holds a sweep with another {' and '.join(differences)}, and was left as it "
             "is. Choose another path, or delete it."
-        )
+        ) from None
 
 
 def _checksum(file: Any) -> str:
