@@ -62,13 +62,15 @@ def sweep(name, store, **changes):
         "float32": lambda: {"model": forest(), "discount": [0.5, 0.9], "fields": ["q", "policy"]},
         "horizon": lambda: {"model": timed()},
         "operator": lambda: {"model": ring()},
+        "zeros": lambda: {"model": forest, "alpha": [0.0, 0], "fire": [0]},
         "pit": lambda: {"model": pit(), "alpha": [0.0, 1e-3]},
     }[name]()
     return softdp.sweep(store=store, **({"alpha": ALPHAS, "chunk": 2} | arguments | changes))
 
 
 def _write(folder):
-    for name in ("whole", "half", "none", "failed", "float32", "horizon", "operator", "pit"):
+    names = "whole half none failed float32 horizon operator zeros pit"
+    for name in names.split():
         with jax.enable_x64(name != "float32"), warnings.catch_warnings(action="ignore"):
             sweep(name, folder / name)
     for lost in (*folder.glob("half/*/c/*/1"), *folder.glob("none/*/c/*/*")):

@@ -1,6 +1,7 @@
 """Stores and files that release 0.1 wrote."""
 
 import functools
+import shutil
 import tarfile
 
 import jax
@@ -25,7 +26,15 @@ def old(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "missing"),
-    [("whole", 0), ("half", 2), ("none", 4), ("float32", 0), ("horizon", 0), ("operator", 0)],
+    [
+        ("whole", 0),
+        ("half", 2),
+        ("none", 4),
+        ("float32", 0),
+        ("horizon", 0),
+        ("operator", 0),
+        ("zeros", 0),
+    ],
 )
 def test_opens_and_resumes(old, solved, name, missing):
     before = store.read(old / name).load()
@@ -101,7 +110,7 @@ def test_damage_is_repaired(old, solved):
     expected = store.read(old / "whole").load()
     (old / "whole/value/c/0/1/0").unlink()
     assert store.read(old / "whole")["status"].values.tolist() == [[0, -1]] * 2 + [[0, 0]] * 2
-    (old / "whole/alpha/c/0").unlink()
+    shutil.rmtree(old / "whole/alpha/c")
     with pytest.raises(ValueError, match=r"alpha in .* is missing"):
         store.read(old / "whole")
     xr.testing.assert_allclose(sweep("whole", old / "whole")["value"], expected["value"], rtol=1e-9)

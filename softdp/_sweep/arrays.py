@@ -115,14 +115,27 @@ def labels(path: Path, name: str) -> np.ndarray | None:
     """The labels of an axis, or None if they are missing or damaged."""
     if (array := opened(path, name)) is None:
         return None
-    # Release 0.1 wrote labels without a checksum, and made no folder for a lone label of 0.
-    omitted = array.size == 1 and Crc32cCodec() not in array.compressors
-    if array.nchunks_initialized < array.nchunks and (not omitted or (path / name / "c").exists()):
-        return None
     try:
-        return array[:]
+        if array.nchunks_initialized == array.nchunks or _all_zero(path, name, array):
+            return array[:]
     except DAMAGE:
-        return None
+        pass
+    return None
+
+
+def _all_zero(path: Path, name: str, array: Any) -> bool:
+    """Whether labels have no file because they are all 0, as release 0.1 left such labels.
+
+    That release wrote labels without a checksum. Several labels of 0 all have the same lanes.
+    """
+    if Crc32cCodec() in array.compressors or (path / name / "c").exists():
+        return False
+    if array.size == 1:
+        return True
+    if (start := opened(path, "start_value")) is None or name not in dims(start):
+        return False
+    lanes = np.moveaxis(start[:], dims(start).index(name), 0)
+    return bool((np.isclose(lanes, lanes[0]) | np.isnan(lanes)).all() & np.isfinite(lanes).any())
 
 
 def same_labels(ours: np.ndarray, theirs: np.ndarray) -> bool:
