@@ -11,6 +11,7 @@ from softdp._arrays import Array, as_array, float_type, namespace
 from softdp._checks import BadValue, Checks, require_memory, subscript
 from softdp._formats.base import NO_PROBABILITY
 from softdp._formats.ragged import from_csr
+from softdp._integers import wide_integers
 from softdp._mdp import MDP
 
 DENSEST = 0.15  # a matrix with a larger share of non-zeros is faster left dense
@@ -36,6 +37,8 @@ def from_arrays(
             a list of A matrices (dense or sparse), or a sparse `[A·S, S]`. With "pairs", `[N, S]`,
             dense or sparse: one row for each allowed pair `(states[n], actions[n])`.
         R: per state `[S]`, per pair `[S, A]` (`[N]` with "pairs"), or per transition, like `P`.
+            An ending by `exit_prob` is no transition: it pays only a reward that is the same
+            for every successor.
         options: further arguments of `MDP`.
     """
     if layout not in ("sas", "ass", "pairs"):
@@ -57,7 +60,7 @@ def from_arrays(
     elif R.shape == P.shape or (
         (R.ndim == 3 or _is_sparse(R)) and math.prod(R.shape) == math.prod(P.shape)
     ):
-        rewards = _expected_rewards(rows, _as_rows("R", R, layout)).reshape(pairs)
+        rewards = _expected_rewards(rows, _as_rows("R", R, layout), options).reshape(pairs)
     else:
         raise ValueError(
             f"R must have shape {pairs[:1]} (per state), {pairs} (per pair) or that of P, "
@@ -71,17 +74,26 @@ def from_gymnasium(env: Any, discount: Any, *, time_limit: bool = False, **optio
 
     Ending belongs to the transition, through `exit_prob`; a state whose every action ends with no
     reward is terminal. Taxi's advisory action mask is not part of `P`, and is not applied.
+    States and actions are numbered from 0. If a `Discrete` space starts elsewhere, its own numbers
+    become the names.
 
     Args:
         env: an environment or its id. Wrappers that could change it are refused.
         time_limit: take the environment's `max_episode_steps` as the horizon.
-        options: further arguments of `MDP`.
+        options: further arguments of `MDP`, except `exit_prob`, which the environment sets.
     """
     try:
         import gymnasium
     except ImportError as error:
         raise ImportError("from_gymnasium needs Gymnasium: install softdp[gymnasium]") from error
 
+    if options.get("exit_prob") is not None:
+        raise ValueError(
+            "exit_prob cannot be given, because the environment's table says when an episode "
+            "ends. For a constant chance p of ending, multiply the discount by 1 - p."
+        )
+    if time_limit not in (True, False, None):
+        raise ValueError(f"time_limit must be True or False, got {time_limit!r}; see horizon")
     if isinstance(env, str):
         try:
             env = gymnasium.make(env)
@@ -98,12 +110,40 @@ def from_gymnasium(env: Any, discount: Any, *, time_limit: bool = False, **optio
     if time_limit:
         if limit is None:
             raise ValueError(f"time_limit is set, but {name} has no max_episode_steps")
+        if options.get("horizon") not in (None, limit):
+            raise ValueError(
+                f"horizon is {options['horizon']}, but time_limit sets it to {limit}; drop one"
+            )
         options["horizon"] = limit
-    shape = int(core.observation_space.n), int(core.action_space.n)
-    outcomes = [(s, a, *rest) for s, a in np.ndindex(shape) for rest in core.P[s][a]]
+    states, actions = (_elements(core, space) for space in ("observation_space", "action_space"))
+    for key, elements in (("state_names", states), ("action_names", actions)):
+        if elements.start and options.get(key) is None:
+            options[key] = elements
+    shape = len(states), len(actions)
+    outcomes = [
+        (s, a, *rest) for s, a in np.ndindex(shape) for rest in _listed(core, states[s], actions[a])
+    ]
     state, action, prob, successor, reward, done = map(np.array, zip(*outcomes, strict=True))
+    successor = np.where(done, states.start, wide_integers(successor)) - states.start
     options.setdefault("initial", getattr(core, "initial_state_distrib", None))
     return from_outcomes(shape, state, action, successor, prob, reward, done, discount, **options)
+
+
+def _elements(core: Any, name: str) -> range:
+    """The integers in one of an environment's spaces."""
+    space = getattr(core, name)
+    if np.ndim(getattr(space, "n", ())):
+        raise ValueError(f"the {name} of {type(core).__name__} must be Discrete, got {space}")
+    start = int(getattr(space, "start", 0))
+    return range(start, start + int(space.n))
+
+
+def _listed(core: Any, state: int, action: int) -> Any:
+    """The outcomes of one action in an environment's table."""
+    try:
+        return core.P[state][action]
+    except LookupError:
+        raise ValueError(f"the table of {type(core).__name__} lacks P[{state}][{action}]") from None
 
 
 def from_outcomes(
@@ -203,17 +243,27 @@ def _as_rows(name: str, x: Any, layout: str) -> Any:
     return (x if layout == "sas" else x.swapaxes(0, 1)).reshape(-1, size)
 
 
-def _expected_rewards(rows: Any, rewards: Any) -> Array:
-    """Σ p·r for each row. A reward on a transition that cannot happen is ignored."""
+def _expected_rewards(rows: Any, rewards: Any, options: dict) -> Array:
+    """Σ p·r for each row. A reward on a transition that cannot happen is ignored.
+
+    A reward that is the same for every successor belongs to the pair, so an ending pays it too.
+    """
     from scipy import sparse
 
     if rewards.shape != rows.shape:
         raise ValueError("rewards per transition must have the shape of P")
-    if not (_is_sparse(rows) or _is_sparse(rewards)):
-        return (rows * namespace(rows, rewards).where(rows > 0, rewards, 0)).sum(-1)
-    entries = sparse.coo_array(rows)
-    paid = np.where(entries.data > 0, np.ravel(rewards[entries.row, entries.col]), 0)
-    return np.bincount(entries.row, entries.data * paid, rows.shape[0])
+    if _is_sparse(rows) or _is_sparse(rewards):
+        entries = sparse.coo_array(rows)
+        paid = np.where(entries.data > 0, np.ravel(rewards[entries.row, entries.col]), 0)
+        expected = np.bincount(entries.row, entries.data * paid, rows.shape[0])
+    else:
+        expected = (rows * namespace(rows, rewards).where(rows > 0, rewards, 0)).sum(-1)
+    if options.get("exit_prob") is None:
+        return expected
+    low, high = (
+        x.toarray().ravel() if _is_sparse(x) else x for x in (rewards.min(1), rewards.max(1))
+    )
+    return namespace(expected, low).where(low == high, low, expected)
 
 
 def _from_pairs(P: Any, R: Any, discount: Any, states: Any, actions: Any, options: dict) -> MDP:
@@ -227,7 +277,7 @@ def _from_pairs(P: Any, R: Any, discount: Any, states: Any, actions: Any, option
         )
     if states.dtype.kind not in "iu" or actions.dtype.kind not in "iu":
         raise ValueError("states and actions must be integers")
-    size = P.shape[1]
+    size, states, actions = P.shape[1], wide_integers(states), wide_integers(actions)
     checks.within("states", states, 0, size - 1, f"from 0 to {size - 1}", 0)
     checks.within("actions", actions, 0, np.inf, "at least 0", 0)
     width = int(actions.max()) + 1
@@ -236,7 +286,8 @@ def _from_pairs(P: Any, R: Any, discount: Any, states: Any, actions: Any, option
     repeated[np.unique(pair, return_index=True)[1]] = False
     checks.refuse("actions", repeated, actions, "is {}, which this state already lists")
     if R.shape == P.shape:
-        R = _expected_rewards(sparse.csr_array(P), sparse.csr_array(R) if _is_sparse(R) else R)
+        R = sparse.csr_array(R) if _is_sparse(R) else R
+        R = _expected_rewards(sparse.csr_array(P), R, options)
     if R.shape != pair.shape:
         raise ValueError(f"R must have shape {pair.shape} or that of P, got {R.shape}")
     require_memory(

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from softdp._arrays import Array, as_array, concrete, lenient, to_device
-from softdp._checks import BadValue, count, memory_limit, require_memory
-from softdp._formats.events import Events, Step
+from softdp._checks import BadValue, count, memory_limit, require_memory, row_tolerance, shaped
+from softdp._formats.events import Events, Given, Step
+from softdp._integers import wide_integers
 from softdp._mdp import MDP
 
 TABLE_SHARE = 1 / 8  # of the memory; building a table takes several times its size
@@ -26,12 +28,13 @@ class TupleSpace:
     def encode(self, *parts: Array) -> Array:
         """The number of a tuple, or −1, which no model accepts, if a part is out of range."""
         number, inside = 0, True
-        for part, size in zip(parts, self.sizes, strict=True):
+        for part, size in zip(map(wide_integers, parts), self.sizes, strict=True):
             number, inside = number * size + part, inside & (part >= 0) & (part < size)
         return (number + 1) * inside - 1
 
     def decode(self, number: Array) -> tuple[Array, ...]:
         """The tuple with this number."""
+        number = wide_integers(number)
         return tuple(
             number // math.prod(self.sizes[i + 1 :]) % size for i, size in enumerate(self.sizes)
         )
@@ -55,11 +58,13 @@ def from_events(
     repeated successors merged; otherwise each backup recomputes them in chunks.
 
     Args:
-        step: a JAX function. `prob` is the chance of event e, given s and a. A reward of −inf
-            forbids the action.
+        step: a JAX function. `prob` is the chance of event e, given s and a. An event of chance 0
+            is ignored. A reward of −inf forbids the action, if its event is possible or none is.
         params: a pytree of arrays for `step`. Derivatives reach it.
         max_table_bytes: by default an eighth of the device's memory.
-        options: further arguments of `MDP`.
+        options: further arguments of `MDP`. With `exit_prob`, the chances sum to `1 - exit_prob`,
+            and a step that ends the episode pays the mean reward of the events too. Where
+            `exit_prob` is 1, the chances either sum to 1, or are all 0 beside one reward.
     """
     sizes = zip(("states", "actions", "events"), (num_states, num_actions, num_events), strict=True)
     model = Events(step, *(count(f"num_{name}", size) for name, size in sizes))
@@ -69,20 +74,33 @@ def from_events(
     room = memory_limit() * TABLE_SHARE if max_table_bytes is None else max_table_bytes
     params = jax.tree.map(lambda x: to_device(as_array("params", x)), params)
 
-    transitions, rewards = model.table(params, room) or model.operator(params)
+    given = Given(params, _sure_exit(model, options.get("exit_prob")))
+    transitions, rewards = model.table(given, room) or model.operator(given)
     try:
         return MDP(transitions, rewards, discount, **options)
     except BadValue as error:
         if error.argument.startswith(("transitions", "rewards")):
-            _blame_an_event(model, params, *error.index[:2])
+            _blame_an_event(model, given, *error.index[:2])
         raise
 
 
-def _blame_an_event(model: Events, params: Any, state: int, action: int) -> None:
+def _sure_exit(model: Events, exit_prob: ArrayLike | None) -> jax.Array | None:
+    """The `[S, A]` pairs that end the episode for certain, in every lane."""
+    if exit_prob is None:
+        return None
+    exits = shaped("exit_prob", exit_prob, (model.states, model.actions))
+    sure = exits >= 1 - row_tolerance(1)
+    return to_device(sure.all(tuple(range(sure.ndim - 2))))
+
+
+def _blame_an_event(model: Events, given: Given, state: int, action: int) -> None:
     """Raise an error that names the call of `step` behind a bad row, if one call is to blame."""
-    outcomes = model.outcomes(params, np.int32(state), np.array([action], np.int32))
+    outcomes = model.outcomes(given.params, np.int32(state), np.array([action], np.int32))
     successor, reward, prob = (np.asarray(concrete(x))[0] for x in outcomes)
-    outside = (successor < 0) | (successor >= model.states)
+    ends = given.sure_exit is not None and bool(
+        np.asarray(concrete(given.sure_exit))[state, action]
+    )
+    outside = ((successor < 0) | (successor >= model.states)) & (not ends)
     for name, values, bad in (
         ("prob", prob, ~((prob >= 0) & (prob < np.inf))),
         ("next_state", successor, (prob > 0) & outside),
@@ -94,3 +112,9 @@ def _blame_an_event(model: Events, params: Any, state: int, action: int) -> None
                 f"step(params, s={state}, a={action}, e={event}) returned an invalid {name}, "
                 f"{values[event]}"
             ) from None
+    if ends and not prob.any():
+        raise ValueError(
+            f"step(params, s={state}, a={action}, e) ends the episode, but its reward is unclear: "
+            f"every event has probability 0, and they pay {np.unique(reward)}. Give them one "
+            "finite reward, or probabilities that sum to 1."
+        ) from None

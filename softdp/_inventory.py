@@ -37,8 +37,10 @@ def inventory(
 
     if issue not in ("lifo", "fifo"):
         raise ValueError(f'issue must be "lifo" or "fifo", got {issue!r}')
-    levels = count("max_order", max_order) + 1
-    stocks, transits = levels ** count("life", life), levels ** (count("lead_time", lead_time) - 1)
+    life, lead_time = count("life", life), count("lead_time", lead_time)
+    max_order = count("max_order", max_order)
+    levels = max_order + 1
+    stocks, transits = levels**life, levels ** (lead_time - 1)
     what = f"an inventory model with {stocks * transits:,} states"
     require_memory(stocks * transits * levels * 80.0, what, "Shorten the life or the lead time.")
     below = special.gammainc(4, np.arange(MOST_DEMAND) + 0.5)

@@ -16,6 +16,7 @@ from jax import lax
 
 from softdp._arrays import Array, as_array, lenient, namespace, record, widen
 from softdp._checks import Checks, count
+from softdp._integers import wide_integers
 from softdp._mdp import MDP, parts_of
 from softdp._simulate import Trajectory
 from softdp._solution import Solution
@@ -65,7 +66,8 @@ def counts(mdp: MDP, trajectories: Any) -> Array:
         episodes = [(states, actions, True) for states, actions in trajectories]
     checks, columns = Checks(), []
     for number, (states, actions, alive) in enumerate(episodes):
-        states, actions = as_array("states", states), as_array("actions", actions)
+        states = wide_integers(as_array("states", states))
+        actions = wide_integers(as_array("actions", actions))
         integers = states.size == 0 or {states.dtype.kind, actions.dtype.kind} <= set("iu")
         if states.shape != actions.shape or states.ndim == 0 or not integers:
             raise ValueError(f"trajectory {number} needs integer states and actions of one length")
@@ -82,10 +84,8 @@ def counts(mdp: MDP, trajectories: Any) -> Array:
     if not columns:
         raise ValueError("there are no trajectories")
     *index, alive = namespace(*columns).concatenate(columns, 1)
-    table = (
-        jnp.zeros(tuple(sizes.values()), mdp.dtype).at[tuple(index)].add(alive.astype(mdp.dtype))
-    )
-    table = jnp.where(checks.valid, table, jnp.nan)
+    table = jnp.zeros(tuple(sizes.values()), np.int32).at[tuple(index)].add(alive)
+    table = jnp.where(checks.valid, table.astype(mdp.dtype), jnp.nan)
     return table[0] if mdp.horizon is None else table
 
 

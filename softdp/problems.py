@@ -48,7 +48,7 @@ def garnet(
     _room_for(*shape)
     keys = jax.random.split(key, 3)
     probs = jax.random.exponential(keys[0], shape) + 1e-30
-    successors = jax.random.randint(keys[1], shape, 0, states, np.int32)
+    successors = jax.random.randint(keys[1], shape, 0, shape[0], np.int32)
     transitions = Sparse(successors, probs / probs.sum(-1, keepdims=True))
     return MDP(transitions, jax.random.uniform(keys[2], shape[:2]), discount)
 
@@ -77,6 +77,11 @@ def gridworld(
     """
     cells = grid_cells(layout)
     paid = {"X": -100.0, **(rewards or {})}
+    if unused := [key for key in paid if not isinstance(key, str) or len(key) != 1 or key == "#"]:
+        raise ValueError(
+            f"rewards has the key {unused[0]!r}; a key must be the character of a cell that can "
+            "be entered"
+        )
     if unknown := set(cells.ravel().tolist()) - set("#S.F GH" + terminals) - set(paid):
         raise ValueError(
             f"the map holds {sorted(unknown)}; give them a reward or make them terminal"
@@ -123,7 +128,8 @@ def forest(
 
     Waiting pays `mature` at the greatest age. Cutting pays `timber` there, 0 at age 0, else 1.
     """
-    _room_for(count("states", states, 2), 2, 2)
+    states = count("states", states, 2)
+    _room_for(states, 2, 2)
     age = np.arange(states)[:, None]
     successors = np.minimum(age + 1, states - 1)[..., None] * np.array([[1, 0], [0, 0]])
     probs = np.array([[1, 0], [1, 0]]) + fire * np.array([[-1, 1], [0, 0]])
@@ -146,11 +152,11 @@ def replacement(
     The age then grows by j with chance `increments[j]`, from 0 after a replacement. At α = 1 this
     is Rust's bus engine model.
     """
-    increments = as_array("increments", increments)
-    _room_for(count("states", states), 2, len(increments))
+    states, increments = count("states", states), as_array("increments", increments)
+    _room_for(states, 2, len(increments))
     kept = np.arange(states)[:, None] * np.array([1, 0])
     successors = np.minimum(kept[..., None] + np.arange(len(increments)), states - 1)
-    rewards = -wear * kept / states - cost * np.array([0, 1])
+    rewards = -(wear * kept) / states - cost * np.array([0, 1])
     transitions = Sparse(successors, increments * np.ones(successors.shape))
     return MDP(transitions, rewards, discount, action_names=("keep", "replace"))
 
@@ -169,7 +175,8 @@ def savings(
     The state is assets · incomes + income. Log income lies in [−0.6, 0.6] and has shocks of
     standard deviation 0.1. `structured` gives an `Operator`, which is smaller and faster.
     """
-    shape = (count("assets", assets), count("incomes", incomes), assets)
+    assets, incomes = count("assets", assets), count("incomes", incomes)
+    shape = (assets, incomes, assets)
     _room_for(*shape, 1 if structured else incomes)
     level, grid = np.linspace(-0.6, 0.6, incomes), np.linspace(0, 12, assets)
     chain = np.exp(-np.square(np.subtract.outer(persistence * level, level)) / 0.02)
@@ -187,7 +194,8 @@ def savings(
 
 def gambler(goal: int = 100, discount: Any = 1.0, *, win: Any = 0.4) -> MDP:
     """Bet on coin flips until the capital is 0, or `goal`, which pays 1. Action a stakes a + 1."""
-    _room_for(count("goal", goal, 2) + 1, goal // 2, 2)
+    goal = count("goal", goal, 2)
+    _room_for(goal + 1, goal // 2, 2)
     capital, stake = np.arange(goal + 1)[:, None], np.arange(1, goal // 2 + 1)
     successors = (capital[..., None] + stake[:, None] * np.array([1, -1])).clip(0, goal)
     probs = np.array([0, 1]) + win * np.array([1, -1])

@@ -196,3 +196,132 @@ def test_gridworld():
         problems.gridworld(["..", "."])
     with pytest.raises(ValueError, match=r"\['\?'\]"):
         problems.gridworld(".?G")
+
+
+def listed(params, state, action, event):
+    """A step that looks up its `[S, A, E]` successors, rewards and probabilities."""
+    return tuple(table[state, action, event] for table in params)
+
+
+def corridor(last_rewards, last_probs, last_exit=None, room=None):
+    """Three states in a row. The last one's first action has these events; its second pays -5."""
+    successors = np.broadcast_to(np.array([1, 2, 2])[:, None, None], (3, 2, 2))
+    rewards = jnp.zeros((3, 2, 2)).at[2].set(jnp.array([last_rewards, [-5, -5]]))
+    probs = jnp.full((3, 2, 2), 0.5).at[2, 0].set(jnp.array(last_probs))
+    exits = None if last_exit is None else jnp.zeros((3, 2)).at[2, 0].set(last_exit)
+    params = successors, rewards, probs
+    return softdp.from_events(
+        listed, 3, 2, 2, 0.9, params=params, exit_prob=exits, max_table_bytes=room
+    )
+
+
+@pytest.mark.parametrize("room", [None, 0])
+def test_impossible_events_change_nothing(room):
+    def concrete(rewards, probs):
+        return corridor(rewards, probs, room=room).rewards[2, 0]
+
+    for reward in (concrete, jax.jit(concrete)):
+        for rewards, probs, expected in [
+            *(([junk, 0.0], [0.0, 1.0], 0) for junk in (-np.inf, np.inf, np.nan, 7.0)),
+            ([2.0, -np.inf], [1.0, 0.0], 2),
+            ([2.0, -np.inf], [0.5, 0.5], -np.inf),
+            ([2.0, -np.inf], [0.0, 0.0], -np.inf),
+        ]:
+            for order in (1, -1):
+                assert reward(rewards[::order], probs[::order]) == expected
+
+
+@pytest.mark.parametrize("room", [None, 0])
+def test_a_step_that_ends_the_episode_pays(room):
+    mdp = corridor([1.0, 1.0], [0.0, 0.0], 1.0, room)
+    assert_allclose(softdp.solve(mdp).value, [0.81, 0.9, 1])
+
+    def concrete(*last):
+        return softdp.q_values(corridor(*last, room), np.ones(3))[2, 0]
+
+    for q in (concrete, traced := jax.jit(concrete)):
+        assert q([-np.inf, 1.0], [0.0, 0.0], 1.0) == 1
+        assert q([-np.inf, -np.inf], [0.0, 0.0], 1.0) == -np.inf
+        assert q([4.0, 0.0], [0.25, 0.75], 1.0) == 1
+        assert q([4.0, 0.0], [0.125, 0.375], 0.5) == pytest.approx(1 + 0.9 * 0.5)
+    assert np.isnan(traced([4.0, 0.0], [0.0, 0.0], 1.0))
+    with pytest.raises(ValueError, match=r"s=2, a=0, e\) ends the episode.*sum to 1"):
+        concrete([4.0, 0.0], [0.0, 0.0], 1.0)
+    with pytest.raises(ValueError, match="not 1 - exit_prob"):
+        concrete([4.0, 0.0], [0.5, 0.5], 0.5)
+
+
+def test_a_forbidden_action_leaves_derivatives_finite():
+    def reward(p):
+        return corridor([-np.inf, 1.0], [p, 1 - p]).rewards[0, 0]
+
+    assert jax.grad(reward)(0.5) == 0
+
+
+def test_an_ending_pays_a_reward_that_all_successors_share():
+    P, R = np.eye(3, k=1)[:, None], np.array([[[0, 2, 0]], [[0, 0, 0]], [[1, 1, 1]]])
+    for rewards in (R, sparse.csr_array(R[:, 0])):
+        mdp = softdp.from_arrays(P, rewards, 0.9, layout="sas", exit_prob=[[0], [0], [1]])
+        assert_allclose(mdp.rewards[:, 0], [2, 0, 1])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint64])
+def test_tuples_of_narrow_integers(dtype):
+    space = softdp.TupleSpace(20, 20)
+    for make in (dtype, lambda x: np.array([x], dtype), lambda x: jnp.asarray(x, dtype)):
+        assert space.encode(make(19), make(19)) == 399
+        assert space.encode(make(20), make(0)) == -1
+        assert softdp.TupleSpace(2, 300).encode(1, make(100)) == 400
+        assert softdp.TupleSpace(2, 300).decode(make(100)) == (0, 100)
+
+
+def test_models_from_narrow_integers():
+    index, rows = np.full((2, 1), 200, np.uint8), np.full((300, 2), 0.5)
+    shared = jax.jit(lambda index: softdp.post_decision(index, rows).params)(index)
+    assert shared["index"].tolist() == [[200], [200]] and np.all(shared["probs"] == 0.5)
+    moves = np.full((300, 2, 1), 200, np.uint8)
+    product = jax.jit(lambda moves: softdp.with_exogenous(moves, np.eye(2)).params)(moves)
+    assert product["index"][:2, 0].tolist() == [400, 401]
+    jump = softdp.from_events(lambda *_: (jnp.uint8(200), 0.0, 1.0), 300, 1, 1, 0.9)
+    assert np.all(jump.transitions.next_states == 200)
+    pairs = {"states": np.uint8([0, 0]), "actions": np.uint64([1, 0])}
+    mdp = softdp.from_arrays([[1], [1]], [5, 6], 0.9, layout="pairs", **pairs)
+    assert mdp.rewards.tolist() == [[6, 5]]
+    for make, arguments in [
+        (problems.gambler, {"goal": 255}),
+        (problems.replacement, {"states": 5, "wear": 2}),
+        (problems.savings, {"assets": 20, "incomes": 15}),
+    ]:
+        narrow = make(**{name: np.uint8(x) for name, x in arguments.items()})
+        jax.tree.map(np.testing.assert_array_equal, narrow, make(**arguments))
+
+
+def test_arguments_are_used_or_refused():
+    for message, options in [
+        ("exit_prob cannot be given", {"exit_prob": np.full((16, 4), 0.1)}),
+        ("horizon is 5, but time_limit sets it to 100", {"horizon": 5, "time_limit": True}),
+        ("True or False", {"time_limit": 50}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            softdp.from_gymnasium("FrozenLake-v1", 0.9, **options)
+    assert softdp.from_gymnasium("FrozenLake-v1", 0.9, horizon=100, time_limit=True).horizon == 100
+    for key in ("goal", "#"):
+        with pytest.raises(ValueError, match=f"the key '{key}'"):
+            problems.gridworld("S#G", rewards={key: 1})
+
+
+@pytest.mark.parametrize("start", [-1, 1])
+def test_spaces_that_do_not_start_at_zero(start):
+    env = gymnasium.Env()
+    env.observation_space = gymnasium.spaces.Discrete(2, start=start)
+    env.action_space = gymnasium.spaces.Discrete(2, start=5)
+    env.P = {
+        start + s: {5 + a: [(1.0, start + a, (1 + s) * (s == a), False)] for a in range(2)}
+        for s in range(2)
+    }
+    mdp = softdp.from_gymnasium(env, 0.9)
+    assert_same_model(mdp, Model(np.eye(2)[None].repeat(2, 0), np.diag([1.0, 2.0]), 0.9))
+    assert (mdp.state_names, mdp.action_names) == ((str(start), str(start + 1)), ("5", "6"))
+    del env.P[start][6]
+    with pytest.raises(ValueError, match=rf"lacks P\[{start}\]\[6\]"):
+        softdp.from_gymnasium(env, 0.9)

@@ -80,3 +80,9 @@ def test_reward_recovery(tmp_path):
 def test_soft_q_learning():
     errors = soft_q_learning.main(["--rounds", "600"])
     assert errors[-1] < 0.02 * errors[0]
+
+
+def test_counts_of_narrow_integers():
+    mdp, states, actions = softdp.problems.forest(300), np.uint8([200, 200]), np.uint8([1, 1])
+    table = jax.jit(lambda *episode: irl.counts(mdp, [episode]))(states, actions)
+    assert table[200, 1] == table.sum() == 2

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +12,34 @@ import numpy as np
 from jax import lax
 
 from softdp._arrays import Array, float_type, reducible, stored, take
+from softdp._checks import row_tolerance
 from softdp._formats.base import Format
 from softdp._formats.operator import Operator
 from softdp._formats.ragged import from_csr
 from softdp._formats.sparse import Sparse
+from softdp._integers import wide_integers
 
 Step = Callable[[Any, Array, Array, Array], tuple[Array, Array, Array]]
 
 CHUNK = 2**20  # outcomes evaluated at a time
 ENTRY_BYTES = 12
 
+# What an event says about its action. The highest rank among an action's events decides.
+IMPOSSIBLE, IMPOSSIBLE_BAN, POSSIBLE, POSSIBLE_BAN = range(4)
+
+
+class Given(NamedTuple):
+    """The arrays that a model's rows depend on."""
+
+    params: Any  # for the step function
+    sure_exit: jax.Array | None  # [S, A]: `exit_prob` is 1; None without an `exit_prob`
+
 
 @dataclasses.dataclass(frozen=True)
 class Events:
     """A step function and its sizes. Equal ones share compiled programs.
 
-    Calling it is the `expect` of an `Operator` whose params are (params, chosen actions or None).
+    Calling it is the `expect` of an `Operator` whose params are (`Given`, chosen actions or None).
     """
 
     step: Step
@@ -44,13 +56,14 @@ class Events:
                 raise ValueError("step must return three scalars: (next_state, reward, prob)")
             if not jnp.issubdtype(jnp.result_type(outcome[0]), jnp.integer):
                 raise ValueError("step must return an integer next_state")
-            return tuple(map(jnp.asarray, outcome))
+            successor, reward, prob = map(jnp.asarray, outcome)
+            return wide_integers(successor), reward, prob
 
         events = jnp.arange(self.events, dtype=np.int32)
         return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(actions, events)  # type: ignore[return-value]
 
     def rows(
-        self, params: Any, state: Array, actions: Array | None = None
+        self, given: Given, state: Array, actions: Array | None = None
     ) -> tuple[Array, Array, Array]:
         """`[A, E]` successors and probabilities, and `[A]` expected rewards.
 
@@ -58,13 +71,14 @@ class Events:
         """
         if actions is None:
             actions = jnp.arange(self.actions, dtype=np.int32)
-        successors, rewards, probs = self.outcomes(params, state, actions)
+        successors, rewards, probs = self.outcomes(given.params, state, actions)
         dtype = float_type(probs, rewards)
         probs, rewards = probs.astype(dtype), rewards.astype(dtype)
-        paid = reducible(probs * jnp.where((probs == 0) & ~jnp.isfinite(rewards), 0, rewards)).sum(
-            -1
-        )
-        paid = jnp.where(rewards[:, 0] == -jnp.inf, jnp.where(paid == 0, -jnp.inf, paid), paid)
+        sure_exit = None if given.sure_exit is None else given.sure_exit[state, actions]
+        paid = _expected_reward(probs, rewards, sure_exit)
+        if sure_exit is not None:  # the events of a last step may sum to 1, and lead nowhere
+            whole = abs(probs.sum(-1) - 1) <= row_tolerance(self.events)
+            probs = jnp.where((sure_exit & whole)[:, None] & (probs > 0), 0, probs)
         inside = (successors >= 0) & (successors < self.states)
         probs = jnp.where((inside & (probs > 0)) | (probs == 0), probs, jnp.nan)
         return jnp.where(inside, successors, 0).astype(np.int32), probs, paid
@@ -83,7 +97,7 @@ class Events:
         results = lax.map(jax.checkpoint(jax.vmap(function)), self._chunks())
         return results.reshape(-1, *results.shape[2:])[: self.states]
 
-    def __call__(self, params: tuple[Any, Array | None], value: Array) -> Array:
+    def __call__(self, params: tuple[Given, Array | None], value: Array) -> Array:
         def expect(state: Array) -> Array:
             chosen = None if params[1] is None else params[1][state][None]
             successors, probs, _ = self.rows(params[0], state, chosen)
@@ -91,30 +105,30 @@ class Events:
 
         return self._map_states(expect)
 
-    def operator(self, params: Any) -> tuple[Format, Array]:
+    def operator(self, given: Given) -> tuple[Format, Array]:
         """Matrix-free transitions, and the expected rewards."""
         transitions = Operator(
             self,
-            (params, None),
+            (given, None),
             terms=self.events,
             choose=_choose,
             draw=_Draw(self),
             _work=2.0 * self.events,
         )
-        return transitions, _rewards(self, params)
+        return transitions, _rewards(self, given)
 
-    def table(self, params: Any, room: float) -> tuple[Format, Array] | None:
+    def table(self, given: Given, room: float) -> tuple[Format, Array] | None:
         """Tabulated transitions and the expected rewards, if the table fits in `room` bytes."""
         from scipy import sparse
 
         pairs = self.states * self.actions
         sample = np.linspace(0, self.states - 1, self.chunk).astype(np.int32)
-        evaluated = _evaluate(self, params, sample)
+        evaluated = _evaluate(self, given, sample)
         if isinstance(evaluated[1], jax.core.Tracer):  # traced rows cannot be merged
             if pairs * self.events * ENTRY_BYTES > min(room, 2**28):
                 return None
             successors, probs, rewards, _ = _evaluate(
-                self, params, np.arange(self.states, dtype="i4")
+                self, given, np.arange(self.states, dtype="i4")
             )
             return Sparse(successors, probs), rewards
         if self._merged(evaluated)[0].nnz * ENTRY_BYTES * self.states / self.chunk > room:
@@ -123,7 +137,7 @@ class Events:
         pieces, size = [], 0
         with ThreadPoolExecutor(1) as host:  # merges one chunk while the next is evaluated
             for states in self._chunks():
-                pieces.append(host.submit(self._merged, _evaluate(self, params, states)))
+                pieces.append(host.submit(self._merged, _evaluate(self, given, states)))
                 if len(pieces) > 2:
                     size += pieces[-3].result()[0].nnz * ENTRY_BYTES
                 if size > room:
@@ -148,18 +162,43 @@ class Events:
         return matrix, rewards
 
 
+def _expected_reward(
+    probs: jax.Array, rewards: jax.Array, sure_exit: jax.Array | None
+) -> jax.Array:
+    """The `[A]` rewards of actions with these `[A, E]` events, and −inf for forbidden ones.
+
+    A step pays the same whether or not the episode ends on it. So with an `exit_prob`, the mean is
+    taken over the events' own total, which is less than 1.
+    """
+    possible, banned, finite = probs > 0, rewards == -jnp.inf, jnp.isfinite(rewards)
+    # Infinities stay out of the product, where they would make the derivatives NaN.
+    paid = reducible(probs * jnp.where(finite | (possible & ~banned), rewards, 0)).sum(-1)
+    rank = reducible(POSSIBLE * possible.astype(np.int8) + banned.astype(np.int8)).max(-1)
+    forbidden = (rank == POSSIBLE_BAN) | (rank == IMPOSSIBLE_BAN)
+    if sure_exit is not None:
+        mass = probs.sum(-1)
+        paid /= jnp.where(mass > 0, mass, 1)
+        # A sure exit leaves no probability to weigh the events by, so they must agree.
+        highest = jnp.where(finite, rewards, -jnp.inf).max(-1)
+        agreed = (~finite | (rewards == highest[:, None])).all(-1) & finite.any(-1)
+        last = sure_exit & (probs == 0).all(-1)
+        paid = jnp.where(last, jnp.where(agreed, highest, jnp.nan), paid)
+        forbidden &= ~(last & finite.any(-1))
+    return jnp.where(forbidden, -jnp.inf, paid)
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(model: Events, params: Any, states: Array) -> tuple[Array, ...]:
+def _evaluate(model: Events, given: Given, states: Array) -> tuple[Array, ...]:
     """The rows of some states, and which outcomes start a run of equal successors."""
-    successors, probs, rewards = jax.vmap(lambda state: model.rows(params, state))(states)
+    successors, probs, rewards = jax.vmap(lambda state: model.rows(given, state))(states)
     successors = stored(successors)
     previous = lax.pad(successors, np.int32(-1), [(0, 0, 0), (0, 0, 0), (1, -1, 0)])
     return successors, probs, rewards, successors != previous
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _rewards(model: Events, params: Any) -> Array:
-    return model._map_states(lambda state: model.rows(params, state)[2])
+def _rewards(model: Events, given: Given) -> Array:
+    return model._map_states(lambda state: model.rows(given, state)[2])
 
 
 def _choose(params: tuple[Any, None], action: Array) -> tuple[Any, Array]:

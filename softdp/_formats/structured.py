@@ -11,6 +11,7 @@ from softdp._checks import Checks
 from softdp._formats.dense import product
 from softdp._formats.operator import Operator
 from softdp._formats.sparse import Sparse, weighted_rows
+from softdp._integers import wide_integers
 
 
 def post_decision(index: Any, rows: Any) -> Operator:
@@ -72,7 +73,7 @@ def _integers(name: str, x: Any, ndim: int) -> Array:
     x = as_array(name, x)
     if x.dtype.kind not in "iu" or x.ndim != ndim or x.size == 0:
         raise ValueError(f"{name} must be integers with {ndim} axes, got {x.dtype} {x.shape}")
-    return x
+    return wide_integers(x)
 
 
 def _in_range(checks: Checks, name: str, x: Array, size: int) -> Array:
