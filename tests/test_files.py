@@ -2,6 +2,7 @@
 
 import csv
 import os
+import stat
 from pathlib import Path
 
 import jax
@@ -176,6 +177,12 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN.replace(",", " , ").replace("\n", ",,\n").replace("false", ""),
         CLEAN.replace("0.75", "3/4").replace("0.25", "25%").replace("-1500", '"−1,500"'),
         CLEAN.replace("scrap,broken", "scrap,"),
+        *(CLEAN.replace("scrap,broken", f"scrap,{none}") for none in ("NA", "-", "#N/A", "null")),
+        "".join(f'"{line}"\n' for line in CLEAN.splitlines()),
+        "".join(f'"{line}";;\r\n' for line in CLEAN.replace("run", '""run""').splitlines()),
+        CLEAN.replace("worn,service", "worn\u200b,ser\u00advice").replace("-2.5", "\u200e-2.5"),
+        CLEAN.replace("good,run,good", "go\u200dod,\ufeffrun\u00a0,good") + "\u200b\n",
+        "# a comment\n" + CLEAN,
     ],
 )
 def test_tables_as_people_save_them(tmp_path, text):
@@ -195,6 +202,19 @@ def test_tables_as_people_save_them(tmp_path, text):
         (CLEAN.replace("true", "maybe"), "row 9: done is 'maybe'"),
         (CLEAN.replace("run,worn,0.25", "run,Worn,0.25"), "row 3: next_state is 'Worn'"),
         (CLEAN.replace("good,service", '"good,service'), "quotation mark .* row 4"),
+        (CLEAN.replace("good,run,worn", "Good,run,worn"), r"'Good' \(row 3\) .* letter case"),
+        (CLEAN.replace("good,run,worn", "good,RUN,worn"), r"'RUN' \(row 3\) .* letter case"),
+        (CLEAN.replace("good,run,worn", "good,rnu,worn"), r"'rnu' \(row 3\) .* spelling"),
+        (CLEAN.replace("worn,service", "Worn,service"), r"'Worn' \(row 7\) .* letter case"),
+        (CLEAN + "# checked", "row 10 .* a comment"),
+        (CLEAN + "# a, b, c, d, e, f, g", "row 10 .* a comment"),
+        (CLEAN.replace("worn,service", "#worn,service"), "row 7 .* a comment"),
+        (CLEAN + "Total,,,6,-1486,", "row 10 .* a totals row"),
+        (CLEAN + ",,,6,-1486,", "row 10 .* a totals row"),
+        (CLEAN + CLEAN, "row 10 .* a second header"),
+        (CLEAN + "Source: the workshop", "row 10 .* a note"),
+        (CLEAN.replace("state,action", '"state,action"'), "row 1: quotation marks join state"),
+        (CLEAN.replace("worn,service", "worn\0,service"), "row 7 holds a NUL"),
         (HEADER + "\n,a,s,1,0", "row 3: state is empty"),
         (HEADER + "s,a,s,1,2,5", "row 2: cell 6 is '5'"),
         (HEADER + "1,a,1.0,1,0", "row 2: next_state is '1.0'"),
@@ -246,3 +266,70 @@ def test_table_round_trip(tmp_path, name):
     softdp.save(tmp_path / name, mdp)
     back = softdp.load(tmp_path / name, 0.9)
     np.testing.assert_allclose(softdp.solve(back, 0.5).q, softdp.solve(mdp, 0.5).q, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("name", "other"), [("a b", "a\u00a0b"), ("é", "e\u0301")])
+@pytest.mark.parametrize("row", ["worn,service", "worn,run,broken", "run,worn,0.25"])
+def test_names_that_look_the_same_are_one(tmp_path, name, other, row):
+    text = CLEAN.replace(row, row.replace("worn", other)).replace("worn", name)
+    assert_same(read(tmp_path, text), read(tmp_path, CLEAN.replace("worn", name)))
+
+
+@pytest.mark.parametrize("name", ["NA", "-", "#1", "# 1", "Total", "Good"])
+@pytest.mark.filterwarnings("ignore:.*taken as different")
+def test_real_states_with_suspect_names(tmp_path, name):
+    mdp = read(tmp_path, CLEAN.replace("broken", name))
+    assert mdp.state_names == ("good", "worn", name)
+    np.testing.assert_array_equal(mdp.rewards, read(tmp_path, CLEAN).rewards)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a", "A", "NA"],
+        ["a b", "a\u00a0b", "a b\u200b"],
+        ["é", "e\u0301", "-"],
+        ["1", "#1", "# 1"],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*taken as different")
+def test_a_saved_table_keeps_names_that_look_alike(tmp_path, names):
+    rows = np.broadcast_to([1.0, 0, 0], (3, 3, 3))
+    mdp = MDP(rows, np.eye(3), 0.9, action_mask=np.eye(3), state_names=names, action_names=names)
+    softdp.save(tmp_path / "m.csv", mdp)
+    back = softdp.load(tmp_path / "m.csv", 0.9)
+    assert back.state_names == back.action_names == tuple(names)
+    np.testing.assert_array_equal(back.rewards, mdp.rewards)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_overwriting_keeps_the_permissions(tmp_path, monkeypatch, mode):
+    (path := tmp_path / "m.npz").write_text("mine")
+    (link := tmp_path / "link.npz").symlink_to(path)
+    if os.geteuid() == 0:
+        os.chown(path, 1234, 5678)
+    path.chmod(mode)
+    os.utime(path, (0, 0))
+    before, folders, write = path.stat(), [], np.savez_compressed
+
+    def spy(file, **arrays):
+        folders.append(stat.S_IMODE(Path(file.name).parent.stat().st_mode))
+        write(file, **arrays)
+
+    monkeypatch.setattr(np, "savez_compressed", spy)
+    softdp.save(link, dense(), overwrite=True)
+    after = path.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (
+        before.st_mode, before.st_uid, before.st_gid,
+    )  # fmt: skip
+    assert folders == [0o700] and link.is_symlink() and after.st_mtime > 0
+    assert_same(softdp.load(path), dense())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs named pipes")
+def test_only_a_file_is_replaced(tmp_path):
+    os.mkfifo(path := tmp_path / "m.csv")
+    with pytest.raises(FileExistsError, match="pipe"):
+        softdp.save(path, dense(), overwrite=True)
+    assert path.is_fifo()

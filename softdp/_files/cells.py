@@ -4,6 +4,7 @@ Readers take columns of text, indexed by the row numbers that a spreadsheet show
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,25 @@ import pandas as pd
 FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "t", "yes", "y", "x"), True)
 FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "f", "no", "n", ""), False)
 INTEGER = re.compile(r"0|[1-9][0-9]{0,10}")
+# Soft hyphens, zero-width spaces and joiners, and marks of writing direction, which copied text
+# brings along unseen.
+INVISIBLE = "\u00ad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff"
 
+_MARGINS = re.compile(rf"\A[\s{INVISIBLE}]+|[\s{INVISIBLE}]+\Z")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # What a spreadsheet may take for a formula, a number, a date or a truth value.
 _CONVERTED = re.compile(rf"[\W\d]|(true|false)$|{_MONTH}\W*\d", re.IGNORECASE)
 _EITHER = r"[+−-]?[1-9]\d{0,2}[.,]\d{3}"  # 1.234 is about one, or about a thousand
+
+
+def mapped(cells: pd.Series, function: Callable[[str], object]) -> pd.Series:
+    """Apply a function to a column, once for each different cell."""
+    return cells.map({cell: function(cell) for cell in cells.unique()})
+
+
+def trim(cell: str) -> str:
+    """Without spaces or invisible characters at either end."""
+    return cell.strip() if cell.isascii() else _MARGINS.sub("", cell)
 
 
 def escape(name: str) -> str:
@@ -88,6 +103,6 @@ def numbers(cells: pd.Series, mark: str) -> np.ndarray:
         except (ValueError, ZeroDivisionError):
             return np.nan
 
-    values = cells.map({text: number(text) for text in cells.unique()}).astype(float)
+    values = mapped(cells, number).astype(float)
     refuse(cells, ~np.isfinite(values), "it must be a finite number")
     return values.to_numpy()
