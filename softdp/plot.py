@@ -1,18 +1,16 @@
 """Pictures of a sweep. Each function returns a matplotlib `Figure`; call its `savefig`."""
 
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
 from softdp.problems import MOVES, ROOMS, grid_cells
 
-try:
-    from matplotlib import colormaps
+if TYPE_CHECKING:
     from matplotlib.figure import Figure
-except ImportError as error:
-    raise ImportError("plots need matplotlib: pip install 'softdp[plot]'") from error
 
 __all__ = ["curves", "grid"]
 
@@ -20,7 +18,17 @@ LEGEND = 10  # the most curves that a legend names
 MOST_PANELS = 24
 
 
-def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None = None) -> Figure:
+def require_matplotlib() -> ModuleType:
+    """Import matplotlib on first use, so that `from softdp import *` works without it."""
+    try:
+        import matplotlib
+        import matplotlib.figure
+    except ImportError as error:
+        raise ImportError("plots need matplotlib: pip install 'softdp[plot]'") from error
+    return matplotlib
+
+
+def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None = None) -> "Figure":
     """Value and mean entropy against α, with one curve for each point of the other axes.
 
     Args:
@@ -33,7 +41,7 @@ def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None 
     value = result["start_value"]
     if len(states):
         value = result["value"].sel(state=list(states)).isel(time=0, missing_dims="ignore")
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = require_matplotlib().figure.Figure(figsize=(9, 3.4), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, gridspec_kw={"wspace": 0.06})
     _draw_curves(panels[0], value, "value" if len(states) else "start value")
     _draw_curves(panels[1], result["mean_entropy"], "mean policy entropy (nats)")
@@ -45,7 +53,7 @@ def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None 
 def _draw_curves(panel: Any, data: xr.DataArray, label: str) -> None:
     data = data.transpose(..., "alpha").compute()
     alpha, points = data["alpha"].values, list(np.ndindex(data.shape[:-1]))
-    colours = colormaps["viridis"](np.linspace(0.2, 0.85, len(points)))
+    colours = require_matplotlib().colormaps["viridis"](np.linspace(0.2, 0.85, len(points)))
     marker = "o" if len(alpha) <= 20 else None
     lines = [
         panel.plot(alpha, data.values[point], color=colour, linewidth=2, marker=marker)[0]
@@ -57,9 +65,11 @@ def _draw_curves(panel: Any, data: xr.DataArray, label: str) -> None:
             ", ".join(f"{dim} = {_text(data[points[i]][dim].item())}" for dim in data.dims[:-1])
             for i in named
         ]
-        legend = panel.legend([lines[i] for i in named], names, frameon=False, fontsize="small")
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        # The names are set afterwards, since matplotlib may drop a label that starts with "_".
+        blanks = [" "] * len(named)
+        legend = panel.legend([lines[i] for i in named], blanks, frameon=False, fontsize="small")
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set(text=name, parse_math=False)
     positive = alpha[alpha > 0]
     if len(positive) > 1 and positive[-1] > 20 * positive[0] and not _even(alpha):
         if alpha[0] > 0:
@@ -80,7 +90,7 @@ def grid(
     moves: Sequence[str] | None = None,
     terminals: str = "GHX",
     title: str | None = None,
-) -> Figure:
+) -> "Figure":
     """The values of a grid world in colour and its policy in arrows, at several temperatures.
 
     An arrow's length grows with the action's probability. With a horizon, the first step is drawn.
@@ -119,7 +129,7 @@ def grid(
     columns = min(len(chosen), 4 if aspect > 0.5 else 2)
     rows, width = -(-len(chosen) // columns), 3.0 if aspect > 0.5 else 5.0
     size = (columns * width, rows * (width * aspect + 1) + 0.3 * bool(title))
-    figure = Figure(figsize=size, layout="compressed")
+    figure = require_matplotlib().figure.Figure(figsize=size, layout="compressed")
     steps = np.array([MOVES[move] for move in moves])
     for place, index in enumerate(chosen, 1):
         panel = figure.add_subplot(rows, columns, place)

@@ -1,6 +1,7 @@
 """Pictures of sweeps."""
 
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -66,3 +67,17 @@ def test_refusals(plot, result):
             call()
     with pytest.raises(TypeError, match="result of softdp"):
         plot.curves(MDP([[[1]]], [[0]], 0.5))
+
+
+def test_a_label_may_start_with_an_underscore(plot, result):
+    legend = plot.curves(result.rename(slip="_slip")).axes[0].get_legend()
+    assert [text.get_text() for text in legend.texts] == ["_slip = 0", "_slip = 0.2"]
+
+
+def test_everything_imports_without_matplotlib(result, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "softdp.plot", raising=False)
+    monkeypatch.delitem(vars(softdp), "plot", raising=False)
+    exec("from softdp import *", imported := {})
+    with pytest.raises(ImportError, match=r"softdp\[plot\]"):
+        imported["plot"].curves(result)
