@@ -4,16 +4,18 @@ import csv
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import softdp
 from softdp import _cli, problems
-from softdp._cli import rounds
+from softdp._cli import commands, models, rounds
 
 ROOT = Path(__file__).parents[1]
 SWEEP = ("sweep", "forest", "--alpha", "0.1:10:3")
@@ -146,6 +148,15 @@ def test_missing_extras_give_a_hint(run, monkeypatch):
         ("sweep forest --vary tol=1,2", "another option"),
         ("sweep forest --vary fire=0.1,2", "'fire': 2"),
         ("plot forest", "neither"),
+        ("solve forest --alpha 1 --alpha 2", "given twice"),
+        ("solve forest --set fire=0.1 --set fire=0.2", "fire is given twice"),
+        ("sweep forest --vary fire=0.1 --vary fire=0.2", "fire is given twice"),
+        ("solve forest --set discount=0.5 --discount 0.9", "given twice"),
+        ("sweep forest --alpha 1:2:1", "both ends"),
+        ("solve room.map --set layout=SG", "is the layout"),
+        ("solve FrozenLake-v1 --set desc=['SG'] --set map_name=8x8", "both choose"),
+        ("plot . --tol 0.1", "--tol is for a grid world"),
+        ("plot . --max-iter 5", "--max-iter is for a grid world"),
     ],
 )
 def test_bad_input_is_one_line(run, line, message):
@@ -157,3 +168,52 @@ def test_bad_input_is_one_line(run, line, message):
 def test_an_ascii_terminal(run, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert run("solve", "forest")[0] == 0
+
+
+def test_options_take_effect(run):
+    status, out, _ = run("solve", "FrozenLake-v1", "--set", "max_episode_steps=7", "--json")
+    assert status == 0 and np.shape(json.loads(out)["value"]) == (7, 16)
+    fields = _cli.parser().parse_args([*SWEEP, "--fields", "q", "--fields", "policy"]).fields
+    assert fields == ["q", "policy"]
+    softdp.save("m.npz", softdp.MDP(np.ones((1, 1, 1), "f4"), np.ones((1, 1), "f4"), 0.5))
+    status, _, error = run("solve", "m.npz", "--precision", "float64")
+    assert status == 2 and "holds a float32 model" in error
+
+
+def test_a_random_lake_is_drawn_once():
+    settings = {"map_name": None}
+    lake = models.picture("FrozenLake-v1", settings)["layout"]
+    for slippery in (True, False):
+        mdp = models.build("FrozenLake-v1", None, **settings, is_slippery=slippery)
+        assert mdp.terminal.tolist() == [cell in "GH" for cell in "".join(lake)]
+    assert models.picture("FrozenLake-v1", settings | {"seed": 1})["layout"] != lake
+
+
+def test_a_store_in_the_current_folder_and_repeated_pictures(run, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    assert run(*SWEEP, "--no-plot", "--out", "here")[0] == 0
+    for name in ("o.svg", "o.PDF"):
+        for day in ("0", "86400"):
+            monkeypatch.setenv("SOURCE_DATE_EPOCH", day)
+            assert run("plot", "here", "--out", name)[0] == 0
+    monkeypatch.chdir("here")
+    assert run(*SWEEP, "--out", ".")[0] == 0
+    assert (tmp_path / "here.png").is_file()
+
+
+def test_ctrl_c_inside_a_host_callback(run, monkeypatch, caplog):
+    def factorise(x):
+        signal.raise_signal(signal.SIGINT)
+        return x
+
+    def solve(args):
+        return bool(jax.jit(lambda x: jax.pure_callback(factorise, x, x))(1.0))
+
+    monkeypatch.setattr(commands, "solve", solve)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        status, _, error = run("solve", "forest")
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (status, error.count("\n")) == (130, 1) and not caplog.records

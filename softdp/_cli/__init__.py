@@ -11,6 +11,7 @@ import jax
 from tqdm import tqdm
 
 from softdp._cli.arguments import parser
+from softdp._cli.interrupts import interruptible
 from softdp._solution import ConvergenceError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -23,11 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
-            args = parser().parse_args(argv)
-            from softdp._cli import commands  # slow to import, so not for --help
+            with interruptible():
+                args = parser().parse_args(argv)
+                from softdp._cli import commands  # slow to import, so not for --help
 
-            _configure(args.precision)
-            return 0 if getattr(commands, args.command)(args) else FAILED
+                _configure(args.precision)
+                return 0 if getattr(commands, args.command)(args) else FAILED
         except ConvergenceError as error:
             _say("error", error)
             return FAILED
@@ -46,6 +48,8 @@ def _say(kind: str, message: object) -> None:
 
 def _configure(precision: str | None) -> None:
     """Set the precision and the compilation cache, unless JAX's own variables do."""
+    # PostScript pictures always hold a date. A fixed one lets `plot` be repeated.
+    os.environ.setdefault("SOURCE_DATE_EPOCH", "0")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "softdp"))

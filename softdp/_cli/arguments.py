@@ -30,6 +30,27 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see {self.prog} --help)")
 
 
+class Once(argparse.Action):
+    """Store an option's value, and refuse a second one, which would silently replace it."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, option: str | None = None) -> None:
+        given = vars(args).setdefault("given", set())
+        if self.dest in given and not np.array_equal(getattr(args, self.dest), value):
+            raise argparse.ArgumentError(self, "given twice, with different values")
+        given.add(self.dest)
+        setattr(args, self.dest, value)
+
+
+class Named(argparse.Action):
+    """Collect `NAME=VALUE` options in a dictionary, and refuse a second value for a name."""
+
+    def __call__(self, parser: Any, args: Any, pair: Any, option: str | None = None) -> None:
+        (name, value), known = pair, getattr(args, self.dest)
+        if repr(known.get(name, value)) != repr(value):
+            raise argparse.ArgumentError(self, f"{name} is given twice, with different values")
+        setattr(args, self.dest, known | {name: value})
+
+
 def parser() -> Parser:
     style: dict[str, Any] = {
         "epilog": EXAMPLES,
@@ -40,12 +61,13 @@ def parser() -> Parser:
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, model: str = MODEL) -> Any:
-        add = commands.add_parser(name, help=summary, description=summary, **style).add_argument
-        add("model", help=model)
-        return add
+        options = commands.add_parser(name, help=summary, description=summary, **style)
+        options.register("action", None, Once)
+        options.add_argument("model", help=model)
+        return options.add_argument
 
     def shared(add: Any) -> None:
-        pair = {"action": "append", "default": [], "type": _setting, "metavar": "NAME=VALUE"}
+        pair = {"action": Named, "default": {}, "type": _setting, "metavar": "NAME=VALUE"}
         add("--set", **pair, help="an argument of the problem or environment; may be repeated")
         add("--tol", type=float, help="the error bound to reach (default: relative to the values)")
         add("--max-iter", type=int, metavar="N", help="the most backups for one temperature")
@@ -68,8 +90,9 @@ def parser() -> Parser:
     add("--alpha", type=_alphas, default="0.001:10:4096", help=f"{logs} (default: %(default)s)")
     add("--discount", type=_discounts, help=f"{spec} ({own})")
     varied = f"an argument of the problem or environment, over {spec}; may be repeated"
-    add("--vary", action="append", default=[], type=_axis, metavar="NAME=VALUES", help=varied)
-    add("--fields", type=lambda text: text.split(","), default=[], help="also keep: q,policy")
+    add("--vary", action=Named, default={}, type=_axis, metavar="NAME=VALUES", help=varied)
+    kept = "also keep: q,policy"
+    add("--fields", action="extend", type=lambda text: text.split(","), default=[], help=kept)
     add("-o", "--out", "--store", type=Path, metavar="ZARR", help="default: MODEL.zarr")
     add("--csv", type=Path, help="also write a table with one row for each lane")
     add("--no-plot", action="store_true", help="do not draw a .png beside the store")
@@ -140,4 +163,6 @@ def _numbers(text: str, spacing: Any) -> np.ndarray:
         raise argparse.ArgumentTypeError(f"COUNT must be from 1 to {MOST_POINTS:,}, got {size}")
     if not np.isfinite(ends).all() or (spacing is np.geomspace and ends.min() <= 0):
         raise argparse.ArgumentTypeError(f"the ends must be finite, and above 0 for α: {text!r}")
+    if size == 1 and ends[0] != ends[1]:
+        raise argparse.ArgumentTypeError(f"COUNT must be at least 2 to hold both ends: {text!r}")
     return spacing(*ends, size)

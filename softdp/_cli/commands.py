@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import math
+import os
 import time
 import warnings
 from argparse import Namespace
@@ -26,6 +27,11 @@ from softdp._sweep import failures, store
 SHOWN = 9  # rows of a summary
 GRID_ALPHAS = (0.0, 0.1, 0.3, 1.0)
 LANE_COLUMNS = ["start_value", "mean_entropy", "error_bound", "iterations", "status"]
+UNNAMED = ("", "..")  # the `name` of the paths "." and "..", which is not their folder's
+SOLVING_OPTIONS = ("alpha", "discount", "tol", "max_iter", "precision")
+# Without a date and random ids, the same picture has the same bytes, so a command can be repeated.
+UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+FIXED_IDS = {"svg.hashsalt": "softdp"}
 
 
 def solve(args: Namespace) -> bool:
@@ -33,7 +39,7 @@ def solve(args: Namespace) -> bool:
     if args.out:
         _require_table(args.out)
         require_free(args.out, args.overwrite)
-    mdp = models.build(args.model, args.discount, **dict(args.set))
+    mdp = _model(args, args.discount)
     if mdp.batch_shape:
         raise ValueError(f"{args.model} holds a batch of models; use softdp sweep")
     solution = solve_in_rounds(mdp, args.alpha, args.tol, args.max_iter, args.progress)
@@ -73,17 +79,15 @@ def solve(args: Namespace) -> bool:
 def sweep(args: Namespace) -> bool:
     start = time.perf_counter()
     out = args.out or Path(f"{models.stem(args.model)}.zarr")
-    if not out.name:
-        raise ValueError(f"the store needs a folder of its own, such as {out / 'sweep.zarr'}")
     if args.csv:
         _require_table(args.csv)
         require_free(args.csv, overwrite=True)  # a repeated run may find its own table there
-    axes, settings = dict(args.vary), dict(args.set)
-    if taken := set(axes) & {*inspect.signature(softdp.sweep).parameters, *settings}:
+    axes = args.vary
+    if taken := set(axes) & {*inspect.signature(softdp.sweep).parameters, *args.set}:
         raise ValueError(f"--vary cannot take {min(taken)}, which another option sets")
     discounts = args.discount if np.ndim(args.discount) else None
     discount = args.discount if discounts is None else discounts[0]
-    model = functools.partial(models.build, args.model, discount, **settings)
+    model = functools.partial(_model, args, discount)
     first = model(**{name: np.array(values, object)[0] for name, values in axes.items()})
     result = _swept(
         model if axes else first, args, alpha=args.alpha, discount=discounts, fields=args.fields,
@@ -96,9 +100,9 @@ def sweep(args: Namespace) -> bool:
     picture: Path | None = None
     if not args.no_plot:
         try:
-            picture = out.with_name(out.name.removesuffix(".zarr") + ".png")
+            picture = _beside(out)
             _write(picture, _save_figure, softdp.plot.curves(result), args.overwrite)
-        except (ImportError, FileExistsError) as error:
+        except (ImportError, FileExistsError, PermissionError) as error:
             warnings.warn(f"no plot was written: {error}", stacklevel=1)
             picture = None
 
@@ -127,11 +131,16 @@ def sweep(args: Namespace) -> bool:
 
 def plot(args: Namespace) -> bool:
     draw, source = softdp.plot, Path(args.model).expanduser()
-    out = args.out or Path(f"{models.stem(args.model)}.png")
+    unnamed = source.name in UNNAMED
+    out = args.out or (_beside(source) if unnamed else Path(f"{models.stem(args.model)}.png"))
     require_free(out, overwrite=True)
+    draw.require_matplotlib()
     if source.is_dir() and args.model not in models.PROBLEMS:
-        if args.alpha is not None or args.discount is not None or args.set:
-            raise ValueError("--alpha, --discount and --set are for a grid world, not a store")
+        given = [name for name in SOLVING_OPTIONS if getattr(args, name) is not None]
+        given += [name for name in ("set", "progress") if getattr(args, name)]
+        if given:
+            option = given[0].replace("_", "-")
+            raise ValueError(f"--{option} is for a grid world, not a store, which is only drawn")
         result = store.read(source)
         if failed := failures(result):
             warnings.warn(failed, stacklevel=1)
@@ -140,12 +149,11 @@ def plot(args: Namespace) -> bool:
     else:
         if args.state:
             raise ValueError("--state is for the store of a sweep")
-        options = models.picture(args.model, dict(args.set))
+        options = models.picture(args.model, args.set)
         alphas = GRID_ALPHAS if args.alpha is None else args.alpha
         if len(alphas) > draw.MOST_PANELS:
             raise ValueError(f"a picture holds at most {draw.MOST_PANELS} temperatures")
-        mdp = models.build(args.model, args.discount, **dict(args.set))
-        result = _swept(mdp, args, alpha=alphas, fields=["policy"])
+        result = _swept(_model(args, args.discount), args, alpha=alphas, fields=["policy"])
         figure = draw.grid(result, alphas=alphas, **options)
     _write(out, _save_figure, figure, args.overwrite)
     if args.json:
@@ -153,6 +161,23 @@ def plot(args: Namespace) -> bool:
     else:
         _print_paths(plot=out)
     return not result["status"].any()
+
+
+def _model(args: Namespace, discount: Any, /, **varied: Any) -> MDP:
+    mdp = models.build(args.model, discount, **args.set, **varied)
+    if args.precision == "float64" and mdp.dtype != np.float64:
+        raise ValueError(
+            f"--precision is float64, but {args.model} holds a {mdp.dtype} model, which keeps its "
+            "precision. Drop the option, or save the model's arrays as float64."
+        )
+    return mdp
+
+
+def _beside(folder: Path) -> Path:
+    """Where the picture of a store goes. A path such as "." stands for the folder's own name."""
+    if folder.name in UNNAMED:
+        folder = Path(os.path.abspath(folder))
+    return folder.parent / (folder.name.removesuffix(".zarr") + ".png")
 
 
 def _swept(model: Any, args: Namespace, **grid: Any) -> xr.Dataset:
@@ -220,7 +245,10 @@ def _require_table(path: Path) -> None:
 
 
 def _save_figure(path: Path, figure: Any) -> None:
-    figure.savefig(path, dpi=130, format=path.suffix[1:] or "png")
+    kind = path.suffix[1:].lower() or "png"
+    options = {"metadata": UNDATED[kind]} if kind in UNDATED else {}
+    with softdp.plot.require_matplotlib().rc_context(FIXED_IDS):
+        figure.savefig(path, dpi=130, format=kind, **options)
 
 
 def _write(path: Path, writer: Any, content: Any, overwrite: bool) -> None:

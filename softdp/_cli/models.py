@@ -8,10 +8,12 @@ import jax
 
 import softdp
 from softdp import problems
+from softdp._checks import count
 from softdp._mdp import MDP
 
 DISCOUNT = 0.99  # for tables and Gymnasium, which have none of their own
 PROBLEMS = problems.__all__
+NO_TIME_LIMIT = -1  # as `gymnasium.make` spells it
 
 
 def stem(name: str) -> str:
@@ -25,11 +27,12 @@ def build(name: str, discount: Any, /, **settings: Any) -> MDP:
     if name in PROBLEMS:
         return _problem(name, discount, settings)
     if path.suffix.lower() == ".map":
-        return _problem("gridworld", discount, {**settings, "layout": _map(path)})
+        return _problem("gridworld", discount, _with_map(path, settings))
     if discount is None and path.suffix.lower() != ".npz":
         discount = DISCOUNT
     if not (path.suffix or path.is_file()):
-        return softdp.from_gymnasium(_environment(name, settings), discount)
+        limited = settings.get("max_episode_steps") not in (None, NO_TIME_LIMIT)
+        return softdp.from_gymnasium(_environment(name, settings), discount, time_limit=limited)
     if settings:
         raise ValueError(f"a file takes no arguments, got {', '.join(settings)}")
     return softdp.load(path, discount)
@@ -39,7 +42,7 @@ def picture(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `plot.grid` for a model that is a grid world."""
     path = Path(name).expanduser()
     if path.suffix.lower() == ".map":
-        name, settings = "gridworld", {**settings, "layout": _map(path)}
+        name, settings = "gridworld", _with_map(path, settings)
     if name == "gridworld":
         return {key: settings[key] for key in ("layout", "terminals") if key in settings}
     if not path.suffix and name.startswith("FrozenLake"):
@@ -50,8 +53,10 @@ def picture(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     raise ValueError(f"{name} is neither the store of a sweep nor a grid world")
 
 
-def _map(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")
+def _with_map(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    if "layout" in settings:
+        raise ValueError(f"{path} is the layout, so layout cannot be set as well")
+    return settings | {"layout": path.read_text(encoding="utf-8-sig")}
 
 
 def _problem(name: str, discount: Any, settings: dict[str, Any]) -> MDP:
@@ -59,6 +64,8 @@ def _problem(name: str, discount: Any, settings: dict[str, Any]) -> MDP:
     names = ["seed" if key == "key" else key for key in inspect.signature(function).parameters]
     if unknown := set(settings) - set(names):
         raise ValueError(f"{name} has no argument {min(unknown)!r}; it takes {', '.join(names)}")
+    if discount is not None and "discount" in settings:
+        raise ValueError("the discount is given twice, by --discount and by --set")
     arguments = settings | ({} if discount is None else {"discount": discount})
     try:
         if "seed" in names:
@@ -75,8 +82,28 @@ def _environment(name: str, settings: dict[str, Any]) -> Any:
     except ImportError as error:
         raise ImportError(f"{unknown}. For Gymnasium: pip install 'softdp[gymnasium]'") from error
     try:
-        return gymnasium.make(name, **settings)
+        return gymnasium.make(name, **_with_lake(name, settings))
     except gymnasium.error.Error as error:
         raise ValueError(f"{unknown}, and Gymnasium says: {error}") from error
     except (TypeError, KeyError, AssertionError) as error:
         raise ValueError(f"{name} cannot take {settings}: {error}") from error
+
+
+def _with_lake(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Draw FrozenLake's random map from a seed, where Gymnasium would draw a new one each time.
+
+    The picture, every point of a sweep and a repeated command then have the same lake.
+    """
+    if not name.startswith("FrozenLake"):
+        return settings
+    if settings.get("desc") is not None:
+        if settings.get("map_name") is not None:
+            raise ValueError("desc and map_name both choose the lake; drop one")
+        return settings
+    if settings.get("map_name", "default") is not None:
+        return settings
+    from gymnasium.envs.toy_text.frozen_lake import generate_random_map
+
+    settings = dict(settings)
+    settings["desc"] = generate_random_map(seed=count("seed", settings.pop("seed", 0), 0))
+    return settings
