@@ -8,9 +8,11 @@ import numpy as np
 
 from softdp._arrays import Array
 from softdp._checks import count
+from softdp._loops import when
 from softdp._projection import points
 from softdp._projection.distributions import Distribution, Flat, Normals
 from softdp._projection.points import inverse, times
+from softdp._projection.scan import POINTS
 from softdp._projection.target import Target
 
 
@@ -26,8 +28,8 @@ class Family:
 
     @property
     def starts(self) -> int:
-        """How many points the search for modes climbs from, by default."""
-        return 32 * min(self.dim, 8)
+        """How many evenly spread points the search climbs from, by default; few beside a scan."""
+        return 8 if self.dim in POINTS else 32 * min(self.dim, 8)
 
     @property
     def room(self) -> int:
@@ -38,20 +40,25 @@ class Family:
         """The member that resembles one Gaussian."""
         return peak
 
-    def start(self, modes: Normals, target: Target) -> Distribution:
-        """The best of the members that sit on one mode or cover them all."""
+    def options(self, modes: Normals, target: Target) -> tuple[Distribution, jax.Array]:
+        """The members that sit on one mode or cover them all, stacked, and their objectives.
 
-        def option(mean: Array, factor: Array) -> Distribution:
+        Repeats score −inf. A lone mode needs no score, and gets 0.
+        """
+
+        def option(mean: jax.Array, factor: jax.Array) -> Distribution:
             return self.around(Normals(0 * mean[:1], mean[None], factor[None], modes.bounds))
 
-        def score(mean: Array, factor: Array) -> Array:
-            member = option(mean, factor)
-            return member.objective(target, member.standard())
+        def scored(_: jax.Array) -> jax.Array:
+            scores = jax.vmap(lambda one: one.objective(target, one.standard()))(members)
+            return jnp.where(jnp.isnan(scores), -jnp.inf, scores)
 
-        options = with_cover(modes)
-        scores = jax.vmap(score)(options.means, options.factors)
-        best = jnp.argmax(jnp.where(jnp.isnan(scores), -jnp.inf, scores))
-        return option(options.means[best], options.factors[best])
+        every = with_cover(modes)
+        members = jax.vmap(option)(every.means, every.factors)
+        several = modes.log_weights[1] > -jnp.inf
+        scores = when(several, scored, jnp.zeros_like(every.log_weights))
+        real = (every.log_weights > -jnp.inf) & (several | (np.arange(len(scores)) == 0))
+        return members, jnp.where(real, scores, -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +75,7 @@ class Uniform(Family):
         radius = 3**0.5 / jnp.linalg.norm(inverse(peak.factors[0]), axis=0)
         if peak.bounds is None:
             return Flat(centre, radius, None)
-        low, high = (
-            jnp.arcsin(jax.lax.erf(z * 0.5**0.5)) for z in (centre - radius, centre + radius)
-        )
+        low, high = peak.bounds.angle(centre - radius), peak.bounds.angle(centre + radius)
         return Flat((low + high) / 2, (high - low) / 2, peak.bounds)
 
 
@@ -88,11 +93,11 @@ class GaussianMixture(Family):
     def room(self) -> int:
         return self.components + 5
 
-    def start(self, modes: Normals, target: Target) -> Distribution:
+    def options(self, modes: Normals, target: Target) -> tuple[Distribution, jax.Array]:
         """One component per mode, heaviest first. Spare ones share a mode, to fit its shape."""
         size = self.components
         if size == 1:
-            return super().start(modes, target)
+            return super().options(modes, target)
         found = jnp.clip((modes.log_weights > -10).sum(), 1, size)
         owner = jnp.arange(size) % found
         same = (owner[:, None] == owner).astype(modes.means.dtype)
@@ -100,12 +105,13 @@ class GaussianMixture(Family):
         offsets = jnp.asarray(points.rule(self.dim, 8 * self.dim * size, True).T[:size], same.dtype)
         offsets = (offsets - times(same, offsets) / sharing[:, None]) * (1 / self.dim**0.5)
         factors = modes.factors[owner]
-        return Normals(
+        start = Normals(
             jax.nn.log_softmax(modes.log_weights[owner] - jnp.log(sharing)),
             modes.means[owner] + times(factors, offsets[..., None])[..., 0],
             factors * jnp.where(sharing > 1, 1 - 0.4 / self.dim, 1)[:, None, None],
             modes.bounds,
         )
+        return jax.tree.map(lambda x: x[None], start), jnp.zeros(1, same.dtype)
 
 
 def with_cover(modes: Normals) -> Normals:

@@ -19,6 +19,9 @@ from softdp._projection.target import Target
 STEPS = 25  # in a round
 FLAT = 3e-3  # a gradient this small leaves about FLAT²/2 of KL to gain
 STALLED = 2e-4  # a round that gains less KL than this has met a kink, or rounding
+# A start's width may be off by a factor of 2 on each axis, so a fit gains up to this many nats per
+# axis. A start that trails the best fit by more cannot win.
+CATCH_UP = 1.25
 
 
 class Fit(NamedTuple):
@@ -26,6 +29,7 @@ class Fit(NamedTuple):
     steps: Array
     settled: Array
     active: Array
+    objective: jax.Array
 
 
 class _Round(NamedTuple):
@@ -40,7 +44,32 @@ class _Round(NamedTuple):
     active: Array
 
 
-def fit(start: Distribution, target: Target, wanted: Array, max_steps: int) -> Fit:
+def best_fit(
+    options: Distribution, scores: jax.Array, target: Target, wanted: jax.Array, max_steps: int
+) -> Fit:
+    """Fit from the best of the stacked `options`, then from each other one that might overtake it."""
+
+    def option(index: jax.Array | int) -> Distribution:
+        return jax.tree.map(lambda x: x[index], options)
+
+    def body(state: tuple) -> tuple:
+        active, first, left, best = state
+        index = jnp.argmax(left)
+        new = _fit(option(index), target, active & wanted, max_steps)
+        best = select(active & (first | (new.objective > best.objective + STALLED)), new, best)
+        left = jnp.where(np.arange(len(left)) == index, -jnp.inf, left)
+        return active & wanted & (left.max() + margin > best.objective), first & False, left, best
+
+    margin, yes = CATCH_UP * option(0).mean.size, jnp.asarray(True)
+    state = yes, yes, scores, _unfitted(option(0), target, wanted)
+    return loop(lambda state: state[0], body, state)[3]
+
+
+def _unfitted(start: Distribution, target: Target, wanted: jax.Array) -> Fit:
+    return Fit(start, np.int32(0), wanted & False, wanted, jnp.full_like(target.alpha, -jnp.inf))
+
+
+def _fit(start: Distribution, target: Target, wanted: Array, max_steps: int) -> Fit:
     """Improve `start` until its gradient vanishes, if `wanted`."""
 
     def body(old: Fit) -> Fit:
@@ -52,11 +81,11 @@ def fit(start: Distribution, target: Target, wanted: Array, max_steps: int) -> F
         steps = old.steps + end.trials
         stuck = ~jnp.isfinite(end.loss + slope) | (end.step == 0).all()
         active = ~settled & ~stuck & (steps < max_steps)
-        return select(
-            old.active, Fit(old.distribution.moved(end.step), steps, settled, active), old
-        )
+        objective = jnp.where(jnp.isnan(end.loss), -jnp.inf, -end.loss)
+        new = Fit(old.distribution.moved(end.step), steps, settled, active, objective)
+        return select(old.active, new, old)
 
-    return loop(lambda state: state.active, body, Fit(start, np.int32(0), wanted & False, wanted))
+    return loop(lambda state: state.active, body, _unfitted(start, target, wanted))
 
 
 def _norm(x: Array) -> Array:

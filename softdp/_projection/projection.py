@@ -15,7 +15,8 @@ from softdp._checks import Checks, count
 from softdp._projection import estimate
 from softdp._projection.distributions import Distribution, Normals
 from softdp._projection.families import Family, joined, with_cover
-from softdp._projection.fit import fit
+from softdp._projection.fit import best_fit
+from softdp._projection.scan import POINTS
 from softdp._projection.search import ran_away, survey
 from softdp._projection.target import Bounds, Target
 from softdp._solution import ConvergenceError, Status, spoil
@@ -65,6 +66,7 @@ def project(
     bounds: tuple[Any, Any] | None = None,
     search: tuple[Any, Any] = (-10.0, 10.0),
     starts: int | None = None,
+    scan: int | None = None,
     max_iter: int = 1000,
     strict: bool = True,
 ) -> Projection:
@@ -77,12 +79,14 @@ def project(
         q_fn: from an action `[D]` to a scalar; continuous, and differentiable almost everywhere.
         alpha: a scalar temperature > 0.
         family: `Gaussian(D)`, `Uniform(D)` or `GaussianMixture(D, components)`.
-        key: for the search and the estimates.
+        key: for the estimates. In three or more dimensions, it also places the starts.
         bounds: `(low, high)`, scalars or `[D]`. The integral and the samples stay in this box.
         search: `(low, high)`, where to look for modes if there are no bounds. A lone mode is
             found wherever it is.
-        starts: how many points the search climbs from.
-        max_iter: the most gradients of the objective.
+        starts: how many evenly spread points the search climbs from.
+        scan: in one or two dimensions, the points per axis of the scans that pick further starts.
+            By default 2,048 and 80. A mode that no point hits may be missed.
+        max_iter: the most gradients of the objective in the fit from one mode.
         strict: if False, return the last iterate of a fit that did not settle.
 
     Raises:
@@ -103,9 +107,14 @@ def project(
     box = None if bounds is None else _box(checks, "bounds", bounds, family.dim, dtype)
     region = _box(checks, "search", search, family.dim, dtype)
     starts = family.starts if starts is None else count("starts", starts, 2)
+    if scan is not None and family.dim not in POINTS:
+        raise ValueError(
+            f"scan needs one or two dimensions, got {family.dim}; raise starts instead"
+        )
+    scan = POINTS.get(family.dim, 0) if scan is None else count("scan", scan)
     target = Target(q_fn, alpha, box, np.zeros((), dtype))
     result = _project(
-        target, region, key, checks.valid, family, starts, count("max_iter", max_iter)
+        target, region, key, checks.valid, family, starts, scan, count("max_iter", max_iter)
     )
 
     status = concrete(result.status)
@@ -151,7 +160,7 @@ def _box(checks: Checks, name: str, box: Any, dim: int, dtype: np.dtype) -> Boun
     return Bounds(low, high)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _project(
     target: Target,
     region: Bounds,
@@ -159,6 +168,7 @@ def _project(
     valid: Array,
     family: Family,
     starts: int,
+    scan: int,
     max_iter: int,
 ) -> Projection:
     out = jax.eval_shape(target.q_fn, region.low)
@@ -169,11 +179,11 @@ def _project(
     if target.bounds is not None:
         centre, radius = jnp.zeros_like(centre), jnp.ones_like(radius)
     modes, target, undefined, unbounded, complete = survey(
-        target, keys[0], centre, radius, starts, family.room
+        target, keys[0], centre, radius, starts, scan, family.room
     )
     valid &= ~undefined
-    policy, steps, settled, _ = fit(
-        family.start(modes, target), target, valid & ~unbounded, max_iter
+    policy, steps, settled, *_ = best_fit(
+        *family.options(modes, target), target, valid & ~unbounded, max_iter
     )
 
     position, shape = policy.blur()

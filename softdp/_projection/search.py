@@ -12,23 +12,16 @@ from jax import lax
 from softdp._arrays import Array, total
 from softdp._loops import loop, select
 from softdp._projection import points
+from softdp._projection.climb import MOST_STEPS, Peaks, climb_wanted
 from softdp._projection.distributions import Normals
 from softdp._projection.points import inverse, log_det, times
+from softdp._projection.scan import Starts, rays, scan
 from softdp._projection.target import Target
 
-MOST_STEPS = 60
-
-
-class Peaks(NamedTuple):
-    """Points on their way uphill, one per entry of the last axis."""
-
-    z: Array  # [D, N]
-    height: Array  # −inf where it is not a number
-    factor: Array  # [D, D, N]: the lower Cholesky factor of the inverse curvature
-
-    def log_mass(self) -> Array:
-        mass = self.height + log_det(jnp.moveaxis(self.factor, -1, 0))
-        return jnp.where(jnp.isnan(mass), -jnp.inf, mass)
+SPARE = 4  # climbs that the scan may ask for in the first batch; one mode rarely needs more
+SLOPE = 6  # the second scan spans this many standard deviations on each side of the best peak
+FAR = 1e3  # the rays end at this multiple of the search range
+EDGE = 9.0  # a free coordinate this large is on the bound, in either precision
 
 
 class Survey(NamedTuple):
@@ -40,10 +33,16 @@ class Survey(NamedTuple):
 
 
 def survey(
-    target: Target, key: Array, centre: Array, radius: Array, starts: int, room: int
+    target: Target, key: Array, centre: Array, radius: Array, starts: int, lattice: int, room: int
 ) -> Survey:
-    """Climb from `starts` points: half around `centre`, then half around the best peak so far."""
+    """Climb in two waves: one over the range around `centre`, then one around the best peak so far.
+
+    Each has half of `starts`, spread evenly, and the starts from a scan with `lattice` points per
+    axis, unless that is 0.
+    """
     dim, dtype, size = len(centre), centre.dtype, -(-starts // 2)
+    if lattice:
+        key = jax.random.key(0)  # with a scan, nothing is left to the caller's luck
     core = np.arange(size) < 0.75 * size  # these fill the range; the rest try other scales
     ladder = np.linspace(0, 1, size - core.sum())
     zoom = np.concatenate([np.ones(core.sum()), 10 ** (6 * ladder - 3)]).astype(dtype)
@@ -58,10 +57,24 @@ def survey(
         else:
             wide = points.normal(unit)
         z = jnp.where(first | core, wide, middle[:, None] + times(factor, even * widths))
-        peaks, is_nan = _climb(target, z, radius)
+        queue = Starts(z, jnp.broadcast_to(radius[:, None], z.shape), jnp.ones(size, bool))
+        if lattice:
+            whole = radius if target.bounds is None else EDGE
+            half = jnp.where(first, whole, SLOPE * jnp.linalg.norm(factor, axis=1))
+            scanned, is_nan = scan(target, middle - half, middle + half, lattice)
+            far = FAR * jnp.maximum(half, radius) if target.bounds is None else 2 * EDGE
+            beyond = rays(target, middle, half, far * jnp.ones_like(half))
+            queue = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), queue, scanned, beyond)
+        else:
+            is_nan = (jnp.isnan(target.over(z)) & core).any()
+        peaks = climb_wanted(target, queue, size + SPARE if lattice else size)
         best = jnp.argmax(peaks.log_mass())
-        around = peaks.z[:, best], peaks.factor[..., best], first & False
-        return around, (peaks, first & (is_nan & core).any())
+        middle, factor = peaks.z[:, best], peaks.factor[..., best]
+        if lattice:
+            factor = _calibrated(
+                target, middle, jnp.where(first, peaks.height[best], jnp.nan), factor
+            )
+        return (middle, factor, first & False), (peaks, first & is_nan)
 
     around = centre, jnp.diag(radius), jnp.asarray(True)
     peaks, is_nan = lax.scan(wave, around, jax.random.split(key))[1]
@@ -76,71 +89,6 @@ def survey(
     )
     undefined = is_nan.any() | (peaks.height == -jnp.inf).all()
     return Survey(modes, dataclasses.replace(target, level=level), undefined, unbounded, complete)
-
-
-def _newton(slope: Array, curvature: Array, reach: Array) -> tuple[Array, Array, Array]:
-    """A step of at most `reach` along each conjugate direction, for `[D]` and `[D, D]` input.
-
-    Also gives the factor of the inverse curvature, and whether this is the plain Newton step.
-    """
-    dim, info = len(slope), jnp.finfo(slope.dtype)
-    axes = jnp.eye(dim, dtype=slope.dtype)  # rows, made conjugate from last to first
-    bent, step, plain, columns = curvature, jnp.zeros_like(slope), jnp.asarray(True), []
-    for j in reversed(range(dim)):
-        axis, pivot = axes[j], bent[j, j]
-        rise = total(axis * slope, 0)
-        size = jnp.maximum(jnp.abs(pivot), info.eps * jnp.abs(curvature[j, j]))
-        damped = jnp.maximum(jnp.maximum(size, jnp.abs(rise) / reach[j]), info.tiny**0.5)
-        step, plain = step + axis * (rise / damped), plain & (damped == pivot)
-        columns.append(axis * lax.rsqrt(damped))
-        share = jnp.where((np.arange(dim) < j) & (pivot > 0), bent[j] / damped, 0)
-        axes, bent = axes - share[:, None] * axis, bent - share[:, None] * bent[j]
-    return step, jnp.stack(columns[::-1], 1), plain
-
-
-def _climb(target: Target, z: Array, radius: Array) -> tuple[Peaks, Array]:
-    """Newton's method in a trust region, from each of `z[D, N]`. Also: where Q starts as NaN."""
-
-    def probe(z: Array) -> tuple[Array, Array, Array]:
-        def slope(z: Array) -> tuple[Array, tuple[Array, Array]]:
-            height, gradient = jax.value_and_grad(target.at)(z)
-            return gradient, (height, gradient)
-
-        hessian, (height, gradient) = jax.jacfwd(slope, has_aux=True)(z)
-        gradient, hessian = (jnp.where(jnp.isfinite(x), x, 0) for x in (gradient, hessian))
-        return height, gradient, -hessian
-
-    def body(state: tuple) -> tuple:
-        count, active, is_nan, peaks, local, step, reach = state
-        trial = peaks.z + step
-        height, *derivatives = jax.vmap(probe, -1, -1)(trial)
-        noise = target.noise(height)
-        better = active & ((height >= peaks.height - noise) | (count == 0)) & (height > -jnp.inf)
-        z, level, local = select(
-            better, (trial, height, derivatives), (peaks.z, peaks.height, local)
-        )
-        length = (jnp.abs(step) / radius[:, None]).max(0)
-        reach = jnp.where(better, jnp.maximum(reach, 4 * length), jnp.minimum(reach, length) / 4)
-        step, factor, plain = jax.vmap(_newton, -1, -1)(local[0], local[1], reach * radius[:, None])
-        gain = total(step * local[0], 0)
-        arrived = (gain < 1e-4) & (plain | ~better) | (gain == 0) | (z + step == z).all(0)
-        peaks = select(active, Peaks(z, level, factor), peaks)
-        active &= ~arrived & jnp.isfinite(level) & (count < MOST_STEPS)
-        return (
-            count + 1,
-            active,
-            is_nan | (count == 0) & jnp.isnan(height),
-            peaks,
-            local,
-            step,
-            reach,
-        )
-
-    ones, square = jnp.ones_like(z[0]), jnp.zeros((len(z), *z.shape), z.dtype)
-    peaks = Peaks(z, -jnp.inf * ones, square)
-    state = (0, ones > 0, ones < 0, peaks, [0 * z, square], 0 * z, ones)
-    _, _, is_nan, peaks, *_ = loop(lambda state: state[1], body, state)
-    return peaks, is_nan
 
 
 def _calibrated(target: Target, z: Array, height: Array, factor: Array) -> Array:

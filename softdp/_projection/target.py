@@ -35,6 +35,10 @@ class Bounds:
         edge = 1 - jnp.finfo(unit.dtype).epsneg
         return lax.erf_inv(jnp.clip(unit, -edge, edge)) * 2**0.5
 
+    def angle(self, z: jax.Array) -> jax.Array:
+        """The angle whose sine `place` takes to the same action as `squash` takes `z`."""
+        return jnp.arcsin(lax.erf(z * 0.5**0.5))
+
     def log_stretch(self, z: Array) -> Array:
         """log |du/dz| for `z[..., D]`."""
         return total(jnp.log(self.high - self.low) - LOG_ROOT_TAU - z * z / 2, z.ndim - 1)
