@@ -7,13 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax.nn import log_softmax, logsumexp
 
-from softdp._arrays import Array, record, total
+from softdp._arrays import Array, lenient, record, total
 from softdp._checks import shaped
 from softdp._projection import points
+from softdp._projection.derivative import no_derivative
 from softdp._projection.points import inverse, log_det, times
 from softdp._projection.target import LOG_ROOT_TAU, Bounds, Target
 
 Shape = int | tuple[int, ...]
+
+_CHOICE = (
+    "a mixture's sample is not differentiable in its weights. Differentiate log_prob instead, or "
+    "apply jax.lax.stop_gradient to log_weights"
+)
 
 
 @record
@@ -38,22 +44,26 @@ class Normals:
         return jnp.exp(self.log_weights)
 
     @property
+    @lenient
     def covariances(self) -> Array:
         """`[K, D, D]`, of each component."""
         return times(self.factors, self.factors.mT)
 
     @property
+    @lenient
     def mean(self) -> Array:
         """`[D]`, of the whole mixture."""
         return (self.weights[..., None] * self.means).sum(-2)
 
     @property
+    @lenient
     def covariance(self) -> Array:
         """`[D, D]`, of the whole mixture."""
         offsets = self.means - self.mean[..., None, :]
         moments = self.covariances + offsets[..., None] * offsets[..., None, :]
         return (self.weights[..., None, None] * moments).sum(-3)
 
+    @lenient
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         """Actions, `[*shape, *batch, D]`."""
         first, second = jax.random.split(key)
@@ -63,8 +73,11 @@ class Normals:
         every = times(self.factors, noise)[..., 0]
         every += jnp.broadcast_to(self.means, every.shape)
         z = jnp.take_along_axis(every, chosen[..., None, None], -2)[..., 0, :]
+        if self.log_weights.shape[-1] > 1:
+            z += no_derivative(jnp.zeros((), z.dtype), self.log_weights, _CHOICE)
         return z if self.bounds is None else self.bounds.squash(z)
 
+    @lenient
     def log_prob(self, u: Any) -> Array:
         """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
         u = _action(u, self.means)
@@ -152,6 +165,7 @@ class Flat:
     _radius: Array
     bounds: Bounds | None
 
+    @lenient
     def _edges(self) -> tuple[Array, Array]:
         a, b = self._centre - self._radius, self._centre + self._radius
         if self.bounds is not None:
@@ -167,20 +181,24 @@ class Flat:
         return self._edges()[1]
 
     @property
+    @lenient
     def mean(self) -> Array:
         return (self.low + self.high) / 2
 
     @property
+    @lenient
     def covariance(self) -> Array:
         variance = (self.high - self.low) ** 2 / 12
         return variance[..., None] * jnp.eye(variance.shape[-1], dtype=variance.dtype)
 
+    @lenient
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         """Actions, `[*shape, *batch, D]`."""
         low, high = self._edges()
         unit = jax.random.uniform(key, (*_as_tuple(shape), *low.shape), low.dtype, -1, 1)
         return Bounds(low, high).place(unit)
 
+    @lenient
     def log_prob(self, u: Any) -> Array:
         """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
         low, high = self._edges()

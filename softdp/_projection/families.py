@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array
 from softdp._checks import count
 from softdp._loops import when
 from softdp._projection import points

@@ -47,7 +47,7 @@ class _Round(NamedTuple):
 def best_fit(
     options: Distribution, scores: jax.Array, target: Target, wanted: jax.Array, max_steps: int
 ) -> Fit:
-    """Fit from the best of the stacked `options`, then from each other one that might overtake it."""
+    """Fit from the best of the stacked `options`, then from any that might overtake it."""
 
     def option(index: jax.Array | int) -> Distribution:
         return jax.tree.map(lambda x: x[index], options)

@@ -60,4 +60,4 @@ def inverse(factor: Array) -> Array:
 
 def log_det(factor: Array) -> Array:
     """The log-determinants of triangular matrices."""
-    return jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1)
+    return total(jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)), factor.ndim - 2)

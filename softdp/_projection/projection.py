@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from softdp._arrays import Array, as_array, concrete, float_type, lenient, record, widen
 from softdp._checks import Checks, count
 from softdp._projection import estimate
+from softdp._projection.derivative import frozen, no_derivative
 from softdp._projection.distributions import Distribution, Normals
 from softdp._projection.families import Family, joined, with_cover
 from softdp._projection.fit import best_fit
@@ -72,8 +73,9 @@ def project(
 ) -> Projection:
     """The member of a family nearest to exp(Q/α)/Z in KL(π ‖ ·): argmax E[Q − α log π].
 
-    Works under `jit` and `vmap`; it is not differentiable. As with `jit`, `q_fn` must be pure,
-    and a new function compiles anew. The arguments of a `jax.tree_util.Partial` do not.
+    Works under `jit` and `vmap`. It is not differentiable, and a derivative raises a `TypeError`.
+    As with `jit`, `q_fn` must be pure, and a new function compiles anew. The arguments of a
+    `jax.tree_util.Partial` do not.
 
     Args:
         q_fn: from an action `[D]` to a scalar; continuous, and differentiable almost everywhere.
@@ -113,13 +115,12 @@ def project(
         )
     scan = POINTS.get(family.dim, 0) if scan is None else count("scan", scan)
     target = Target(q_fn, alpha, box, np.zeros((), dtype))
-    result = _project(
-        target, region, key, checks.valid, family, starts, scan, count("max_iter", max_iter)
-    )
+    sizes = starts, scan, count("max_iter", max_iter)
+    result = _project(*frozen((target, region)), key, checks.valid, family, *sizes)
 
     status = concrete(result.status)
     if status is None:
-        return _masked(result, bool(strict))
+        return no_derivative(_masked(result, bool(strict)), target, _NO_DERIVATIVE)
     if status == Status.INVALID:
         raise ValueError(
             "q_fn or its gradient gives NaN, or q_fn is -inf where the policy has mass. "
@@ -127,9 +128,13 @@ def project(
         )
     if status and strict:
         raise ConvergenceError(_CAUSES[Status(int(status))], result)
-    return result
+    return no_derivative(result, target, _NO_DERIVATIVE)
 
 
+_NO_DERIVATIVE = (
+    "project is not differentiable, in alpha, in bounds or in anything that q_fn depends on. "
+    "Apply jax.lax.stop_gradient to its result to treat that as a constant"
+)
 _CAUSES = {
     Status.DIVERGED: "the fit diverges: exp(Q/alpha) has no finite integral. Q must fall away in "
     "every direction, or the actions need bounds",

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import largest, stored
+from softdp._arrays import first_true, largest, stored
 from softdp._loops import anywhere
 from softdp._projection.target import Target
 
@@ -45,7 +45,7 @@ class Starts(NamedTuple):
 
 
 def scan(target: Target, low: jax.Array, high: jax.Array, size: int) -> tuple[Starts, jax.Array]:
-    """One start per tile of a lattice with `size` points per axis. Also: whether Q gave NaN.
+    """A start for each tile of a lattice with `size` points per axis. Also: whether Q gave NaN.
 
     The corners are in free coordinates. With bounds, the lattice is even in the angle whose sine
     is the action. It then crowds toward the bounds, and its rim turns back smoothly.
@@ -72,14 +72,22 @@ def scan(target: Target, low: jax.Array, high: jax.Array, size: int) -> tuple[St
         )
     else:
         top, bump = _by_strips(target, axes)
-    odd = (bump > BUMP).ravel()
-    within = lax.bitcast_convert_type(jnp.where(odd, bump.ravel(), top.ravel()), _integers(top))
-    within = jnp.stack(jnp.unravel_index(within & (side**dim - 1), (side,) * dim), -1)
-    index = (side * np.indices(top.shape).reshape(dim, -1).T + within).astype(low.dtype)
+    corners, summit = (
+        side * np.indices(top.shape, np.int32).reshape(dim, -1).T,
+        _summits(top).ravel(),
+    )
+    top, bump = top.ravel(), bump.ravel()
+    odd = bump > BUMP
+    # The highest point of all gets a start even where another in its tile stands out more.
+    best = jnp.argmax(jnp.where(summit, top, -jnp.inf))
+    corner = jnp.vstack([corners, jnp.asarray(corners)[best]])
+    marks = jnp.append(jnp.where(odd, bump, top), top[best])
+    within = lax.bitcast_convert_type(marks, _integers(top)) & (side**dim - 1)
+    index = (corner + jnp.stack(jnp.unravel_index(within, (side,) * dim), -1)).astype(low.dtype)
     # A first step of more than half a cell could leave the mode that the point has hit.
     reach = jnp.abs(free(index + 0.25) - free(index - 0.25))
     reach = jnp.maximum(reach, jnp.finfo(reach.dtype).eps * jnp.abs(free(index)))
-    return Starts(free(index), reach, odd | _summits(top).ravel()), jnp.isnan(top).any()
+    return Starts(free(index), reach, jnp.append(odd | summit, odd[best])), jnp.isnan(top).any()
 
 
 def _by_strips(target: Target, axes: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -120,9 +128,12 @@ def _tiles(target: Target, values: jax.Array) -> tuple[jax.Array, jax.Array]:
         return values[tuple(slice(RIM + shift, n - RIM + shift) for shift, n in spans)]
 
     def trend(axis: int) -> jax.Array:
-        """The cubic through the four neighbours along an axis."""
+        """The cubic through the four neighbours along an axis, or the line through two if higher.
+
+        The cubic alone dips two points away from a peak, where a climb would miss that peak.
+        """
         near, far = (beside(axis, -step) + beside(axis, step) for step in (1, 2))
-        return near * (2 / 3) - far * (1 / 6)
+        return jnp.maximum(near * (2 / 3) - far * (1 / 6), near / 2)
 
     inner = beside(0, 0)
     rise = inner - functools.reduce(jnp.minimum, map(trend, range(dim))) - 4 * target.noise(inner)
@@ -172,7 +183,9 @@ def rays(target: Target, middle: jax.Array, near: jax.Array, far: jax.Array) -> 
     outer = heights[:, 1:]
     rising = outer > heights[:, :-1] + jnp.where(jnp.isfinite(outer), target.noise(outer), 0)
     outer = jnp.where(rising, outer, -jnp.inf).reshape(STRETCHES, STRIDES)
-    best = outer.argmax(1) + STRIDES * np.arange(STRETCHES, dtype=np.int32)
+    best = first_true(outer == largest(outer, 1)[:, None], 1) + STRIDES * np.arange(
+        STRETCHES, dtype=np.int32
+    )
     step = steps[..., 1:].reshape(dim, -1)[:, best]
     reach = near[:, None] * (jnp.abs(step) / near[:, None]).max(0) / 8
     return Starts(middle[:, None] + step, reach, rising.ravel()[best])

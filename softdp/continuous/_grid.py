@@ -6,11 +6,14 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import Array, as_array, take
+from softdp._arrays import Array, as_array, lenient, take
 from softdp._checks import Checks, count
+
+ROUNDING = 16  # dynamics that stop at the edge may overshoot it by this many units of rounding
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -32,6 +35,8 @@ class Grid:
 
     def __init__(self, low: Any, high: Any, shape: Any, periodic: Any = False) -> None:
         given = {"low": low, "high": high, "shape": shape, "periodic": periodic}
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given)):
+            raise TypeError("a Grid is static: it cannot be traced, and is not differentiable")
         arrays = [np.atleast_1d(as_array(name, x)) for name, x in given.items()]
         dim = max(map(len, arrays))
         if dim == 0 or any(x.shape not in ((1,), (dim,)) for x in arrays):
@@ -87,6 +92,15 @@ class Grid:
         shape = 2 * np.array(self.shape) - 1 + self.periodic
         return Grid(self.low, self.high, shape, self.periodic)
 
+    @lenient
+    def outside(self, x: jax.Array) -> jax.Array:
+        """`[..., dim]`, whether `x[..., dim]` is past an end of the axis by more than rounding."""
+        low, high = np.array(self.low), np.array(self.high)
+        slack = ROUNDING * np.finfo(x.dtype).eps * np.maximum(abs(low), abs(high))
+        beyond = (x < (low - slack).astype(x.dtype)) | (x > (high + slack).astype(x.dtype))
+        return beyond & ~np.array(self.periodic)
+
+    @lenient
     def corners(self, x: Array) -> tuple[Array, Array]:
         """The `[2^dim]` points around `x[dim]` and their multilinear weights.
 
@@ -106,6 +120,7 @@ class Grid:
             jnp.stack([functools.reduce(jnp.multiply, shares) for _, shares in corners]),
         )
 
+    @lenient
     def interpolate(self, values: Array, x: Array) -> Array:
         """`values[size]` at one state `x[dim]`."""
         index, weights = self.corners(x)

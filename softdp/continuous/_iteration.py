@@ -8,15 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-import softdp
-from softdp._arrays import Array, as_array, record, static
+from softdp._arrays import Array, as_array, lenient, record, static
 from softdp._checks import Checks, count
+from softdp._formats.sparse import Sparse
+from softdp._mdp import MDP
 from softdp._projection.distributions import Distribution
 from softdp._projection.families import Family
+from softdp._solution import ConvergenceError, Status
+from softdp._solve import solve as solve_discrete
+from softdp.continuous._clipping import leaves_box
 from softdp.continuous._model import Model
 from softdp.continuous._solution import Solution, project_at, solve
 
 CHUNK = 64  # states projected together
+# In one dimension, each scan for modes has this many points per grid action. V* sees nothing finer
+# than the action grid, so the full scan of `project` would be wasted.
+SCAN_PER_ACTION, LEAST_SCAN = 4, 256
 
 
 @record
@@ -52,6 +59,7 @@ class ProjectedSolution:
         return project_at(model, self.value, alpha, x, self.family, key).distribution
 
 
+@lenient
 def projected_policy_iteration(
     model: Model,
     alpha: Any,
@@ -65,42 +73,63 @@ def projected_policy_iteration(
     """Alternate soft evaluation of a policy with `project` at every grid state, starting from Q*.
 
     A policy is evaluated on its own quadrature points, not on the action grid. A state keeps its
-    old policy unless the new one is better. The loop runs in Python, so it cannot be traced.
+    old policy unless the new one is better. The loop runs in Python, so it cannot be traced
+    or differentiated.
 
     Args:
         alpha: one temperature > 0.
         tol: stop once no value rises by more than `tol` · α/(1 − γ), or `tol` nats a step.
         max_iter: the most policies to evaluate.
         strict: if False, return the last policy when `max_iter` is reached.
+
+    Raises:
+        ValueError: if the optimal or the projected policy leaves the box too often; see `solve`.
     """
+    _require_concrete(model, alpha, key, tol, max_iter)
     if as_array("alpha", alpha).ndim:
         raise ValueError("alpha must be a scalar")
     Checks().refuse("tol", ~(as_array("tol", tol) > 0), np.asarray(tol), "is {}; it must be > 0")
     max_iter, optimal = count("max_iter", max_iter), solve(model, alpha)
+    _require_concrete(optimal)  # under `jit`, concrete arguments give a traced result
     value, policy, converged = optimal.discrete.value, None, False
     history: list[Array] = []
     while len(history) < max_iter and not converged:
         new, status = _project_all(model, value, optimal.alpha, family, key)
-        if (invalid := np.asarray(status) == softdp.Status.INVALID).any():
+        if (invalid := np.asarray(status) == Status.INVALID).any():
             state = model.states.points[invalid.argmax()]
             raise ValueError(f"Q is not finite on the whole box of actions at the state {state}")
         policy = _better(model, value, optimal.alpha, new if policy is None else policy, new)
-        value = _evaluate(model, policy, optimal.alpha, value)
+        followed, leaving = _following(model, policy, optimal.alpha)
+        value = solve_discrete(followed, init=value).value
         enough = tol * optimal.alpha / (1 - model._discount)
         converged = bool(history and (value - history[-1]).max() <= enough)
         history.append(value)
     assert policy is not None
+    if leaving.size:
+        only = jnp.ones_like(followed.rewards)
+        leaves_box(model, followed, only, leaving, optimal.alpha, np.True_, "the projected policy")
     result = ProjectedSolution(policy, jnp.stack(history), optimal, family, converged)
     if strict and not converged:
         message = f"the values did not settle in {max_iter} iterations; raise max_iter or tol"
-        raise softdp.ConvergenceError(message, result)
+        raise ConvergenceError(message, result)
     return result
+
+
+def _require_concrete(*arguments: object) -> None:
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
+        raise TypeError(
+            "projected_policy_iteration is not differentiable, and cannot run under jit or vmap: "
+            "its loop runs in Python"
+        )
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _project_all(model: Model, value: Array, alpha: Array, family: Family, key: Array) -> Any:
+    grid = model.actions
+    scan = max(SCAN_PER_ACTION * grid.size, LEAST_SCAN) if grid.dim == 1 else None
+
     def at(x: Array) -> Any:
-        fit = project_at(model, value, alpha, x, family, key, strict=False, max_iter=100)
+        fit = project_at(model, value, alpha, x, family, key, scan=scan, strict=False, max_iter=100)
         return fit.distribution, fit.status
 
     size = model.states.size
@@ -129,13 +158,13 @@ def _better(model: Model, value: Array, alpha: Array, old: Distribution, new: Di
     return jax.vmap(choose)(model.states.points.astype(value.dtype), old, new)
 
 
-def _evaluate(model: Model, policy: Distribution, alpha: Array, init: Array) -> Array:
-    """The soft value of a policy: that of the model in which it is the only action."""
+def _following(model: Model, policy: Distribution, alpha: jax.Array) -> tuple[MDP, jax.Array]:
+    """The model in which a policy is the only action, and its chances of leaving the box."""
     actions, weights, density = _nodes(policy)
-    rewards, rows = model._system.table(actions)
-    mixed = softdp.Sparse(
-        rows.next_states.reshape(len(init), 1, -1),
-        (weights[..., None] * rows.probs).reshape(len(init), 1, -1),
+    rewards, rows, leaving = model._system.table(actions)
+    mixed = Sparse(
+        rows.next_states.reshape(len(rewards), 1, -1),
+        (weights[..., None] * rows.probs).reshape(len(rewards), 1, -1),
     )
     reward = (weights * (rewards - alpha * density)).sum(1, keepdims=True)
-    return softdp.solve(softdp.MDP(mixed, reward, model._discount), init=init).value
+    return MDP(mixed, reward, model._discount), (weights[..., None] * leaving).sum(1, keepdims=True)

@@ -1,13 +1,24 @@
 """From dynamics and a reward on boxes to an `MDP`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from softdp._arrays import Array, as_array, float_type, record, static, take, widen
+from softdp._arrays import (
+    Array,
+    as_array,
+    concrete,
+    float_type,
+    lenient,
+    record,
+    static,
+    take,
+    widen,
+)
 from softdp._checks import Checks, require_memory
 from softdp._formats.sparse import Sparse
 from softdp._mdp import MDP
@@ -21,11 +32,15 @@ class System:
     dynamics: Callable[[Array, Array, Array], Array] = static()
     reward: Callable[[Array, Array], Array] = static()
     states: Grid = static()
+    open_axes: tuple[int, ...] = static()  # along which leaving the box is a flaw of the model
     noise: Array  # [N, E]
     chances: Array  # [N]
 
-    def row(self, x: Array, u: Array) -> tuple[Array, Array, Array]:
-        """The reward of one state and action, and its `[K]` successors and probabilities."""
+    def row(self, x: Array, u: Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """The reward of one state and action, and its `[K]` successors and probabilities.
+
+        Last comes the chance that it leaves the box along each open axis.
+        """
         with jax.default_matmul_precision("highest"):
             reward = jnp.asarray(self.reward(x, u), x.dtype)
             after = jax.vmap(lambda e: jnp.asarray(self.dynamics(x, u, e), x.dtype))(self.noise)
@@ -33,28 +48,37 @@ class System:
             raise ValueError(f"reward must return a scalar, got shape {reward.shape}")
         if after[0].size != len(x):
             raise ValueError(f"dynamics must return shape {x.shape}, got {after.shape[1:]}")
-        index, weights = jax.vmap(self.states.corners)(after.reshape(-1, len(x)))
-        return reward.reshape(()), index.ravel(), (self.chances[:, None] * weights).ravel()
+        after, chances = after.reshape(-1, len(x)), self.chances[:, None]
+        index, weights = jax.vmap(self.states.corners)(after)
+        outside = self.states.outside(after)[:, np.array(self.open_axes, int)]
+        leaving = (chances * outside).sum(0)
+        return reward.reshape(()), index.ravel(), (chances * weights).ravel(), leaving
 
     def q(self, discount: Array, value: Array, x: Array, u: Array) -> Array:
         """Q at one state and action, given values on the grid."""
-        reward, index, probs = self.row(x, u)
+        reward, index, probs, _ = self.row(x, u)
         return reward + discount * (probs * take(value, index)).sum()
 
-    def table(self, actions: Array) -> tuple[Array, Sparse]:
-        """Rewards and transitions at the grid states, for `[A, D]` or `[S, A, D]` actions."""
-        entries = self.states.size * actions.shape[-2] * len(self.chances) * 2**self.states.dim
+    def table(
+        self, actions: ArrayLike, states: ArrayLike | None = None
+    ) -> tuple[jax.Array, Sparse, jax.Array]:
+        """Rewards, transitions and chances of leaving, for `[A, D]` or `[S, A, D]` actions.
+
+        The `[S, X]` states are by default those of the grid.
+        """
+        entries = self.states.size * np.shape(actions)[-2] * len(self.chances) * 2**self.states.dim
         require_memory(
             3 * entries * (self.noise.dtype.itemsize + 4),
             f"a transition table of {entries:,} entries",
             "Use fewer states, actions or noise points.",
         )
-        rewards, index, probs = _rows(self, self.states.points.astype(self.noise.dtype), actions)
-        return rewards, Sparse(index, probs)
+        states = self.states.points.astype(self.noise.dtype) if states is None else states
+        rewards, index, probs, leaving = _rows(self, states, actions)
+        return rewards, Sparse(index, probs), leaving
 
 
 @jax.jit
-def _rows(system: System, states: Array, actions: Array) -> tuple[Array, Array, Array]:
+def _rows(system: System, states: Array, actions: Array) -> tuple[jax.Array, ...]:
     per_state = jax.vmap(system.row, (None, 0))
     return jax.vmap(per_state, (0, 0 if actions.ndim == 3 else None))(states, actions)
 
@@ -66,13 +90,16 @@ class Model:
     Attributes:
         mdp: an ordinary `MDP` on `states.points` and `actions.points`.
         states, actions: the two `Grid`s.
+        clip: for each axis of the states, whether clipping to the box is part of the model.
     """
 
     mdp: MDP
     actions: Grid = static()
+    clip: tuple[bool, ...] = static()
     _system: System
     _normal: Normal | None = static()
     _discount: Array  # as given, so that 1 − γ keeps its digits
+    _leaving: jax.Array  # [S, A, open axes], the chance of leaving the box
 
     @property
     def states(self) -> Grid:
@@ -93,9 +120,16 @@ class Model:
             states=self.states.refined(),
             actions=self.actions.refined(),
             noise=self._normal.refined() if self._normal else (system.noise, system.chances),
+            clip=self.clip,
         )
 
+    def _can_leave(self) -> bool:
+        """Whether any action may leave the box along an open axis, as far as is known now."""
+        leaving = concrete(self._leaving)
+        return self._leaving.size > 0 and (leaving is None or bool(leaving.any()))
 
+
+@lenient
 def discretise(
     dynamics: Callable[[Array, Array, Array], Array],
     reward: Callable[[Array, Array], Array],
@@ -104,6 +138,7 @@ def discretise(
     states: Grid,
     actions: Grid,
     noise: Normal | tuple[Any, Any] | None = None,
+    clip: ArrayLike | Sequence[bool] = False,
 ) -> Model:
     """Interpolate between grid states, and integrate over actions by the trapezoid rule.
 
@@ -116,6 +151,8 @@ def discretise(
         discount: a scalar in [0, 1).
         noise: `Normal(E)`, or your own rule `(nodes[N, E], probabilities[N])`. If None, `dynamics`
             is passed a single zero.
+        clip: whether states really stop at the edge of the box; one flag, or one for each axis.
+            Where they do not, `solve` refuses a model whose policy leaves the box too often.
     """
     if not isinstance(states, Grid) or not isinstance(actions, Grid):
         raise TypeError("states and actions must each be a softdp.continuous.Grid")
@@ -123,12 +160,22 @@ def discretise(
     if discount.ndim:
         raise ValueError(f"discount must be a scalar, got shape {discount.shape}")
     dtype, checks = float_type(), Checks()
-    system = System(dynamics, reward, states, *_rule(noise, dtype))
-    rewards, transitions = system.table(actions.points.astype(dtype))
+    stops = _clip(clip, states)
+    open_axes = tuple(i for i in range(states.dim) if not (stops[i] or states.periodic[i]))
+    system = System(dynamics, reward, states, open_axes, *_rule(noise, dtype))
+    rewards, transitions, leaving = system.table(actions.points.astype(dtype))
     lost = jnp.isnan(transitions.probs).any(-1) & (rewards != -jnp.inf)
     checks.refuse("dynamics at the grid's state and action ", lost, lost, "is not finite", 2)
     mdp = MDP(transitions, rewards, discount, action_weights=actions.weights)
-    return Model(mdp, actions, system, noise if isinstance(noise, Normal) else None, discount)
+    normal = noise if isinstance(noise, Normal) else None
+    return Model(mdp, actions, stops, system, normal, discount, leaving)
+
+
+def _clip(clip: ArrayLike | Sequence[bool], states: Grid) -> tuple[bool, ...]:
+    flags = concrete(as_array("clip", clip))
+    if flags is None or flags.shape not in ((), (1,), (states.dim,)):
+        raise ValueError(f"clip must be True, False or {states.dim} such flags, and not traced")
+    return tuple(np.broadcast_to(Checks().flags("clip", flags, 0), states.dim).tolist())
 
 
 def _rule(noise: Any, dtype: np.dtype) -> tuple[Array, Array]:

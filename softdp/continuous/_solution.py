@@ -1,5 +1,6 @@
-"""The soft solution at any state, and what the grids cost it."""
+"""The soft solution at any state."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -10,12 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-import softdp
-from softdp import _soft
-from softdp._arrays import Array, concrete, record
+from softdp._arrays import Array, concrete, lenient, record
 from softdp._checks import Checks, first_index, shaped
+from softdp._projection.derivative import frozen, no_derivative
 from softdp._projection.families import Family
 from softdp._projection.projection import Projection, positive_alpha, project
+from softdp._soft import soft_max
+from softdp._solution import Solution as DiscreteSolution
+from softdp._solution import Status, report
+from softdp._solve import solve as solve_discrete
+from softdp.continuous._clipping import leaves_box
 from softdp.continuous._grid import Grid
 from softdp.continuous._model import Model, System
 
@@ -37,7 +42,7 @@ class Solution:
 
     model: Model
     alpha: Array
-    discrete: softdp.Solution
+    discrete: DiscreteSolution
 
     def value(self, x: Any) -> Array:
         """α log ∫ exp(Q/α) du at the states `x[..., X]`; on the grid, this is `discrete.value`."""
@@ -56,8 +61,16 @@ class Solution:
         return jnp.exp(self.log_density(x, u))
 
     def sample(self, key: Array, x: Any) -> Array:
-        """One action `[..., D]` per state: a random grid action, spread over its cell."""
-        return _sample(self, key, self._states(x))
+        """One action `[..., D]` per state: a random grid action, spread over its cell.
+
+        It is not differentiable; `log_density` is.
+        """
+        x = self._states(x)
+        message = (
+            "sample is not differentiable. Apply jax.lax.stop_gradient to its result, and "
+            "differentiate log_density there instead"
+        )
+        return no_derivative(_sample(frozen(self), key, frozen(x)), (self, x), message)
 
     def project(self, x: Any, family: Family, *, key: Array, **options: Any) -> Projection:
         """`softdp.project` at one state `x[X]` and one α, within the box of actions."""
@@ -83,8 +96,13 @@ class Solution:
         return shaped("u", u, (self.model.actions.dim,)).astype(self.model.mdp.dtype)
 
 
+@lenient
 def solve(model: Model, alpha: Any, *, warn: bool = True, **options: Any) -> Solution:
     """`softdp.solve` on `model.mdp`, at `[...]` temperatures > 0, with the same `options`.
+
+    Raises:
+        ValueError: if the optimal policy leaves the box of states often enough to matter, unless
+            the model has `clip`. If that is traced, the lane is `INVALID` and NaN instead.
 
     Warns:
         CoarseActionsWarning: if `warn`, and the result is `too_coarse` and not traced.
@@ -95,7 +113,8 @@ def solve(model: Model, alpha: Any, *, warn: bool = True, **options: Any) -> Sol
     alpha = positive_alpha(checks, alpha, model.mdp.dtype)
     if concrete(checks.valid) is None:
         alpha = jnp.where(alpha > jnp.finfo(alpha.dtype).tiny, alpha, jnp.nan)
-    solution = Solution(model, jnp.asarray(alpha), softdp.solve(model.mdp, alpha, **options))
+    discrete = _inside_box(model, alpha, solve_discrete(model.mdp, alpha, **options))
+    solution = Solution(model, jnp.asarray(alpha), discrete)
     if warn and (coarse := concrete(solution.coarseness)) is not None and (coarse > 1).any():
         lane = first_index((coarse > 1).any(-1), coarse.shape[:-1])
         shown = np.broadcast_to(np.asarray(concrete(alpha)), coarse.shape[:-1])[lane]
@@ -104,21 +123,23 @@ def solve(model: Model, alpha: Any, *, warn: bool = True, **options: Any) -> Sol
             f"policy's standard deviation in {(coarse[lane] > 1).mean():.1%} of the states, by a "
             f"factor of up to {coarse[lane].max():.2g}. Use more actions, or a higher alpha.",
             CoarseActionsWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return solution
 
 
-def discretisation_error(solution: Solution) -> Array:
-    """An estimate, not a bound, of |V − the continuous problem's V| at the grid states: `[..., S]`.
-
-    It solves `model.refined()` and doubles the change, which is right if halving the spacings
-    halves the error. For a smooth V they quarter it, and the estimate is 1.5 times too large.
-    The effect of clipping states to the box is not included.
-    """
-    model = solution.model
-    finer = solve(model.refined(), solution.alpha, warn=False)
-    return 2 * jnp.abs(finer.value(model.states.points) - solution.discrete.value)
+def _inside_box(model: Model, alpha: jax.Array, discrete: DiscreteSolution) -> DiscreteSolution:
+    """Refuse the lanes whose policy leaves the box too often, or mark them if that is traced."""
+    if not model._can_leave():
+        return discrete
+    solved = discrete.converged | (discrete.status == np.int32(Status.PRECISION_LIMIT))
+    failed = leaves_box(
+        model, model.mdp, discrete.policy, model._leaving, alpha, solved, "the optimal policy"
+    )
+    if failed is None:
+        return discrete
+    status = jnp.where(failed, np.int32(Status.INVALID), discrete.status)
+    return report(dataclasses.replace(discrete, status=status), ("value",), False)
 
 
 def project_at(
@@ -145,7 +166,7 @@ def _grid_q(model: Model, alpha: Array, value: Array, x: Array) -> Array:
 
 
 def _value(model: Model, alpha: Array, value: Array, x: Array) -> Array:
-    return _soft.soft_max(_grid_q(model, alpha, value, x), alpha, None, 0)
+    return soft_max(_grid_q(model, alpha, value, x), alpha, None, 0)
 
 
 def _log_density(model: Model, alpha: Array, value: Array, x: Array, u: Array) -> Array:
@@ -155,6 +176,7 @@ def _log_density(model: Model, alpha: Array, value: Array, x: Array, u: Array) -
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@lenient
 def _everywhere(function: Callable, solution: Solution, *points: Array) -> Array:
     value, rank = solution.discrete.value, max(x.ndim for x in points) - 1
     lanes = value.shape[:-1] + (1,) * rank
@@ -166,6 +188,7 @@ def _everywhere(function: Callable, solution: Solution, *points: Array) -> Array
 
 
 @jax.jit
+@lenient
 def _sample(solution: Solution, key: Array, x: Array) -> Array:
     grid, (first, second) = solution.model.actions, jax.random.split(key)
     q = _everywhere(_grid_q, solution, x)
@@ -180,13 +203,18 @@ def _sample(solution: Solution, key: Array, x: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _coarseness(discrete: softdp.Solution, actions: Grid) -> Array:
+@lenient
+def _coarseness(discrete: DiscreteSolution, actions: Grid) -> Array:
     """A Gaussian's overlap with itself, shifted by h, is exp(−h²/8σ²); solve that for h/σ."""
-    density = discrete.policy / actions.weights.astype(discrete.value.dtype)
-    root = jnp.sqrt(density).reshape(*density.shape[:-1], *actions.shape)
+    logs = discrete.log_policy - np.log(actions.weights).astype(discrete.value.dtype)
+    root = jnp.exp(logs / 2).reshape(*logs.shape[:-1], *actions.shape)
     overlaps, every = [], tuple(range(-actions.dim, 0))
     for axis in every:
         along = jnp.moveaxis(root, axis, -1)
         a, b = along[..., :-1], along[..., 1:]
         overlaps.append(2 * (a * b).sum(every) / (a * a + b * b).sum(every))
-    return jnp.sqrt(-8 * jnp.log(jnp.stack(overlaps).min(0).clip(max=1)))
+    overlap = jnp.stack(overlaps).min(0)
+    # At either extreme the derivative is infinite, and would spoil that of the other states.
+    sharp, flat = overlap < jnp.finfo(overlap.dtype).tiny, overlap >= 1
+    ratio = jnp.sqrt(-8 * jnp.log(jnp.where(sharp | flat, 0.5, overlap)))
+    return jnp.where(sharp, jnp.inf, jnp.where(flat, 0, ratio))

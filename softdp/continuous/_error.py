@@ -1,0 +1,56 @@
+"""What the grids and the box cost a solution."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softdp._arrays import lenient
+from softdp._mdp import MDP
+from softdp._solve import solve as solve_discrete
+from softdp.continuous._grid import Grid
+from softdp.continuous._solution import Solution
+
+
+@lenient
+def discretisation_error(solution: Solution) -> jax.Array:
+    """An estimate, not a bound, of |V − the continuous problem's V| at the grid states: `[..., S]`.
+
+    It solves `model.refined()` and doubles the change, which is right if halving the spacings
+    halves the error. For a smooth V they quarter it, and the estimate is 1.5 times too large.
+    Unless clipping is the model, it adds twice the change from a box that is twice as wide.
+    """
+    if not isinstance(solution, Solution):
+        raise TypeError("expected the result of continuous.solve; softdp.solve knows no grids")
+    model, alpha, value = solution.model, solution.alpha, solution.discrete.value
+    refined = model.refined()
+    finer = Solution(refined, alpha, solve_discrete(refined.mdp, alpha))
+    change = jnp.abs(finer.value(model.states.points) - value)
+    if model._can_leave():
+        change += jnp.abs(_on_a_wider_box(solution) - value)
+    return 2 * change
+
+
+def _on_a_wider_box(solution: Solution) -> jax.Array:
+    """`[..., S]` values at the same states, with the open axes twice as long at equal spacing."""
+    model = solution.model
+    grid, dtype = model.states, model.mdp.dtype
+    extra = np.isin(range(grid.dim), model._system.open_axes) * (np.array(grid.shape) // 2)
+    margin = extra * grid.spacing
+    wide = Grid(grid.low - margin, grid.high + margin, grid.shape + 2 * extra, grid.periodic)
+    system = dataclasses.replace(model._system, states=wide)
+    actions = model.actions.points.astype(dtype)
+
+    # The user's functions need not be defined out there. Such a state acts as the edge does.
+    rewards, rows, _ = system.table(actions)
+    allowed = rewards != -jnp.inf
+    sound = jnp.isfinite(rewards) & jnp.isfinite(rows.probs).all(-1)
+    defined = (sound | ~allowed).all(-1) & allowed.any(-1)
+    states = jnp.where(defined[:, None], wide.points, wide.points.clip(grid.low, grid.high))
+    rewards, rows, _ = system.table(actions, states.astype(dtype))
+
+    mdp = MDP(rows, rewards, model._discount, action_weights=model.actions.weights)
+    places = np.indices(grid.shape).reshape(grid.dim, -1) + extra[:, None]
+    inner = np.ravel_multi_index(tuple(places), wide.shape)
+    return solve_discrete(mdp, solution.alpha).value[..., inner]
