@@ -27,8 +27,12 @@ def no_derivative(result: T, inputs: Any, message: str) -> T:
     causes = [x for x in (*leaves, *jax.tree.leaves(inputs)) if _is_traced_float(x)]
     if not causes:
         return result
-    return structure.unflatten(
-        _marked(message, x, causes) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in leaves
+    return jax.tree.unflatten(
+        structure,
+        [
+            _marked(message, x, causes) if jnp.issubdtype(x.dtype, jnp.floating) else x
+            for x in leaves
+        ],
     )
 
 

@@ -102,7 +102,7 @@ def _by_strips(target: Target, axes: jax.Array) -> tuple[jax.Array, jax.Array]:
         shape = len(firsts), axes.shape[1]
         return _tiles(target, _once(lambda: jax.vmap(row)(firsts), firsts, shape))
 
-    top, bump = lax.map(strip, np.arange(0, axes.shape[1] - 2 * RIM, side, np.int32))
+    top, bump = lax.map(strip, np.arange(0, axes.shape[1] - 2 * RIM, side, dtype=np.int32))
     return top[:, 0], bump[:, 0]
 
 

@@ -32,7 +32,7 @@ def leaves_box(
     policy: jax.Array,
     leaving: jax.Array,
     alpha: jax.Array,
-    solved: jax.Array | np.bool_,
+    solved: jax.Array | np.ndarray,
     whose: str,
 ) -> jax.Array | None:
     """Refuse a policy that leaves the box too often. If that is traced, flag its lanes instead.

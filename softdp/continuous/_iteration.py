@@ -107,7 +107,9 @@ def projected_policy_iteration(
     assert policy is not None
     if leaving.size:
         only = jnp.ones_like(followed.rewards)
-        leaves_box(model, followed, only, leaving, optimal.alpha, np.True_, "the projected policy")
+        leaves_box(
+            model, followed, only, leaving, optimal.alpha, np.array(True), "the projected policy"
+        )
     result = ProjectedSolution(policy, jnp.stack(history), optimal, family, converged)
     if strict and not converged:
         message = f"the values did not settle in {max_iter} iterations; raise max_iter or tol"
