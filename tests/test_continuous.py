@@ -174,6 +174,12 @@ def test_derivatives_match_finite_differences(solution):
     np.testing.assert_allclose(jax.jvp(numbers, (ALPHA,), (1.0,))[1], differences, 1e-3)
 
 
+def test_the_value_has_a_slope_at_every_state(solution):
+    x = np.linspace(-3, 3, 200)[:, None]
+    slopes = jax.jvp(solution.value, (x,), (np.ones_like(x),))[1]
+    np.testing.assert_allclose(slopes, -2 * P * x[:, 0], atol=0.03)
+
+
 def test_what_has_no_derivative_says_so(solution):
     def action(x):
         return solution.sample(KEY, x * np.ones((4000, 1))).sum()

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import first_true, largest, stored
+from softdp._arrays import largest, stored
 from softdp._loops import anywhere
 from softdp._projection.target import Target
 
@@ -179,13 +179,12 @@ def rays(target: Target, middle: jax.Array, near: jax.Array, far: jax.Array) -> 
     directions = np.stack([np.cos(turns), np.sin(turns)])[:dim, :, None].astype(dtype)
     ladder = np.linspace(0, 1, STRETCHES * STRIDES // RAYS[dim] + 1, dtype=dtype)
     steps = directions * stored(near[:, None] * (far / near)[:, None] ** ladder)[:, None]
-    heights = target.over(middle[:, None] + steps.reshape(dim, -1)).reshape(RAYS[dim], -1)
+    places = middle[:, None] + steps.reshape(dim, -1)
+    heights = _once(lambda: target.over(places), middle, places.shape[1:]).reshape(RAYS[dim], -1)
     outer = heights[:, 1:]
     rising = outer > heights[:, :-1] + jnp.where(jnp.isfinite(outer), target.noise(outer), 0)
     outer = jnp.where(rising, outer, -jnp.inf).reshape(STRETCHES, STRIDES)
-    best = first_true(outer == largest(outer, 1)[:, None], 1) + STRIDES * np.arange(
-        STRETCHES, dtype=np.int32
-    )
+    best = outer.argmax(1) + STRIDES * np.arange(STRETCHES)
     step = steps[..., 1:].reshape(dim, -1)[:, best]
     reach = near[:, None] * (jnp.abs(step) / near[:, None]).max(0) / 8
     return Starts(middle[:, None] + step, reach, rising.ravel()[best])

@@ -16,7 +16,6 @@ from softdp._checks import Checks, first_index, shaped
 from softdp._projection.derivative import frozen, no_derivative
 from softdp._projection.families import Family
 from softdp._projection.projection import Projection, positive_alpha, project
-from softdp._soft import soft_max
 from softdp._solution import Solution as DiscreteSolution
 from softdp._solution import Status, report
 from softdp._solve import solve as solve_discrete
@@ -166,7 +165,14 @@ def _grid_q(model: Model, alpha: Array, value: Array, x: Array) -> Array:
 
 
 def _value(model: Model, alpha: Array, value: Array, x: Array) -> Array:
-    return soft_max(_grid_q(model, alpha, value, x), alpha, None, 0)
+    # XLA may compute Q twice and round it differently. The derivative of a maximum is then NaN,
+    # and a tiny α magnifies the difference, so the shift is a constant and near-ties are exact.
+    q = _grid_q(model, alpha, value, x)
+    best, allowed = jax.lax.stop_gradient(q).max(), q > -jnp.inf
+    gap = jnp.where(allowed, q - best, 0)
+    tied = gap > -2 * jnp.finfo(q.dtype).eps * jnp.abs(best)
+    gap -= jax.lax.stop_gradient(jnp.where(tied, gap, 0))
+    return best + alpha * jnp.log(jnp.where(allowed, jnp.exp(gap / alpha), 0).sum())
 
 
 def _log_density(model: Model, alpha: Array, value: Array, x: Array, u: Array) -> Array:
