@@ -1,31 +1,34 @@
-"""Certified, batched soft and hard Bellman solving in JAX."""
+"""softdp solves soft and hard Bellman equations in JAX, in batches and with certified errors."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from softdp._average import AverageSolution, solve_average
-from softdp._checks import TooLargeError
-from softdp._convert import from_arrays, from_gymnasium
-from softdp._evaluate import Evaluation, Order, compare, evaluate, occupancy
-from softdp._events import TupleSpace, from_events
-from softdp._formats.operator import Operator
-from softdp._formats.sparse import Sparse
-from softdp._formats.structured import post_decision, with_exogenous
-from softdp._mdp import MDP
-from softdp._simulate import Trajectory, simulate
-from softdp._solution import ConvergenceError, Solution, Status
-from softdp._solve import solve
-from softdp._stack import stack
-from softdp._steps import backup, q_values, soft_policy, soft_value
-from softdp._tune import Tuned, tune_alpha
+from softdp._api.average import AverageSolution, solve_average
+from softdp._api.evaluate import Evaluation, Order, compare, evaluate
+from softdp._api.occupancy import occupancy
+from softdp._api.simulate import Trajectory, simulate
+from softdp._api.solve import solve
+from softdp._api.steps import backup, q_values, soft_policy, soft_value
+from softdp._api.tune import Tuned, tune_alpha
+from softdp._build.arrays import from_arrays
+from softdp._build.events import TupleSpace, from_events
+from softdp._build.gymnasium import from_gymnasium
+from softdp._build.structured import post_decision, with_exogenous
+from softdp._core.memory import TooLargeError
+from softdp._core.status import ConvergenceError, Status
+from softdp._core.version import __version__ as __version__
+from softdp._model.mdp import MDP
+from softdp._model.results import Solution
+from softdp._model.stack import stack
+from softdp._transitions.operator import Operator
+from softdp._transitions.sparse import Sparse
 
 if TYPE_CHECKING:
     from softdp import continuous, irl, plot, problems
-    from softdp._files import load, save
+    from softdp._io import load, save
     from softdp._projection import Gaussian, GaussianMixture, Uniform, project
     from softdp._sweep import sweep
 
-__version__ = "0.1.0"
 
 # Imported on first use, because optax, xarray, pandas and matplotlib take seconds to load.
 _LAZY = {
@@ -33,8 +36,8 @@ _LAZY = {
     "GaussianMixture": "_projection",
     "Uniform": "_projection",
     "project": "_projection",
-    "load": "_files",
-    "save": "_files",
+    "load": "_io",
+    "save": "_io",
     "sweep": "_sweep",
 }
 _SUBMODULES = ("continuous", "irl", "plot", "problems")

@@ -1,4 +1,4 @@
-"""`python -m softdp`."""
+"""This module lets `python -m softdp` run the command."""
 
 from softdp._cli import main
 

@@ -1,31 +1,44 @@
-"""Maximum causal entropy inverse reinforcement learning.
+"""This module learns rewards by maximum causal entropy inverse reinforcement learning.
 
 It maximises Σ count(s, a) log π(a|s), where π is the soft-optimal policy for the rewards. At α = 1
 that is also the nested fixed point estimator of a dynamic discrete choice model.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
+from jax import Array, lax
+from numpy.typing import ArrayLike
 
-from softdp._arrays import Array, as_array, lenient, namespace, record, widen
-from softdp._checks import Checks, count
-from softdp._integers import wide_integers
-from softdp._mdp import MDP, parts_of
-from softdp._simulate import Trajectory
-from softdp._solution import Solution
-from softdp._solve import plan_for, solve_as
-from softdp._solvers.task import Plan
+from softdp._api.simulate import Trajectory
+from softdp._api.solve import solve
+from softdp._core.arrays import AnyArray, as_array, lenient, namespace, widen
+from softdp._core.checks import Checks, count
+from softdp._core.derivatives import refuse_derivative
+from softdp._core.integers import wide_integers
+from softdp._core.records import record
+from softdp._model.mdp import MDP, arrays_of
+from softdp._model.results import Solution
 
 __all__ = ["Fit", "counts", "fit", "log_likelihood"]
 
+Episodes = Trajectory | Iterable[Sequence[ArrayLike]]  # or the (states, actions) of each episode
+
+# The default for `Fit.gradient_norm` is near the square root of the rounding, below which a line
+# search can no longer see the likelihood rise.
+DEFAULT_TOL = {"float32": 1e-4, "float64": 1e-8}
+MOST_COUNT = 1e30  # leaves room to sum the counts in float32
+PROBES = 8  # random directions, which size a parameter's effect to within about a quarter
 _LBFGS = optax.lbfgs()
+NO_DERIVATIVE = (
+    "irl.fit is not differentiable. Differentiate irl.log_likelihood of a solve at the fitted "
+    "params instead, or pass the arguments through jax.lax.stop_gradient."
+)
 
 
 @record
@@ -53,13 +66,14 @@ class Fit:
 
 
 @lenient
-def counts(mdp: MDP, trajectories: Any) -> Array:
+def counts(mdp: MDP, trajectories: Episodes) -> Array:
     """How often each action was taken in each state: `[S, A]`, or `[T, S, A]` with a horizon.
 
     Args:
         trajectories: a `Trajectory`, or a list of `(states, actions)` sequences of any lengths.
     """
-    parts_of(mdp)
+    arrays_of(mdp)
+    episodes: list[tuple[ArrayLike, ArrayLike, Array | bool]]
     if isinstance(trajectories, Trajectory):
         episodes = [(trajectories.states, trajectories.actions, trajectories.alive)]
     else:
@@ -90,7 +104,7 @@ def counts(mdp: MDP, trajectories: Any) -> Array:
 
 
 def log_likelihood(solution: Solution, counts: Array) -> Array:
-    """Σ count · log π, per lane."""
+    """Σ count · log π, per lane, for `[S, A]` counts, or `[T, S, A]` with a horizon."""
     terms = counts * jnp.where(counts == 0, 0, solution.log_policy)
     return terms.sum(range(solution.status.ndim, terms.ndim))
 
@@ -100,13 +114,13 @@ def fit(
     mdp: MDP,
     reward_fn: Callable[[Any], Array],
     params: Any,
-    data: Any,
+    data: AnyArray | Episodes,
     *,
-    alpha: Any = 1.0,
+    alpha: ArrayLike = 1.0,
     optimizer: optax.GradientTransformation = _LBFGS,
     max_steps: int = 1000,
     tol: float | None = None,
-    init: Any = None,
+    init: ArrayLike | None = None,
     optimizer_state: Any = None,
 ) -> Fit:
     """Find the parameters under which the observed choices are likeliest.
@@ -123,7 +137,8 @@ def fit(
         tol: for `Fit.gradient_norm`; by default 1e-8 in float64 and 1e-4 in float32.
         init, optimizer_state: a warm start for the values and the optimiser.
     """
-    plan, checks = plan_for(parts_of(mdp), "auto"), Checks()
+    arrays_of(mdp)
+    checks = Checks()
     alpha = checks.alpha(alpha, mdp.dtype).astype(mdp.dtype)
     if mdp.batch_shape or alpha.ndim:
         raise ValueError("fit takes one model and one alpha; use jax.vmap for a batch")
@@ -136,20 +151,29 @@ def fit(
         raise ValueError(f"reward_fn must return shape {observed.shape[-2:]}, got {shape}")
     mdp.replace(rewards=rewards)  # raises if the starting rewards are invalid
     optimizer_state = optimizer.init(params) if optimizer_state is None else optimizer_state
-    value = jnp.zeros(observed.shape[:-1], mdp.dtype) + (0 if init is None else init)
-    limits = count("max_steps", max_steps, 0), tol or (1e-8 if mdp.dtype == np.float64 else 1e-4)
+    value = jnp.zeros(observed.shape[:-1], mdp.dtype) + (
+        0 if init is None else as_array("init", init)
+    )
+    limits = count("max_steps", max_steps, 0), tol or DEFAULT_TOL[mdp.dtype.name]
     alpha = namespace(alpha, checks.valid).where(checks.valid, alpha, np.nan).astype(mdp.dtype)
     start = params, optimizer_state, value
-    return _fit(plan, reward_fn, optimizer, mdp, alpha, observed, start, *limits)
+    mdp, alpha, observed, start, rewards = refuse_derivative(
+        (mdp, alpha, observed, start, rewards), NO_DERIVATIVE
+    )
+    return _fit(reward_fn, optimizer, mdp, alpha, observed, start, *limits)
 
 
-def _observed(checks: Checks, mdp: MDP, data: Any) -> Array:
+def _observed(checks: Checks, mdp: MDP, data: AnyArray | Episodes) -> AnyArray:
     """Checked counts. Choices in terminal states are no choices, and are dropped."""
-    observed = as_array("data", data if hasattr(data, "shape") else counts(mdp, data))
+    if not hasattr(data, "shape"):  # any library's array is a table of counts already
+        data = counts(mdp, data)
+    observed = as_array("data", cast(ArrayLike, data))
     shape = (mdp.horizon, mdp.num_states, mdp.num_actions)[mdp.horizon is None :]
     if observed.shape != shape:
         raise ValueError(f"data, as counts, must have shape {shape}, got {observed.shape}")
-    observed = checks.within("data", widen(observed, mdp.dtype), 0, 1e30, "a count", len(shape))
+    observed = checks.within(
+        "data", widen(observed, mdp.dtype), 0, MOST_COUNT, "a count", len(shape)
+    )
     observed = observed * ~as_array("terminal", mdp.terminal)[:, None]
     forbidden = (observed > 0) & ~as_array("action_mask", mdp.action_mask)
     checks.refuse("data", forbidden, observed, "is {}, but that action is forbidden", len(shape))
@@ -166,9 +190,8 @@ class _State(NamedTuple):
     running: Array
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _fit(
-    plan: Plan,
     reward_fn: Callable[[Any], Array],
     optimizer: optax.GradientTransformation,
     mdp: MDP,
@@ -180,7 +203,7 @@ def _fit(
 ) -> Fit:
     @jax.jit
     def loss(params: Any, value: Array) -> tuple[Array, Solution]:
-        solution = solve_as(plan, mdp.replace(rewards=reward_fn(params)), alpha, init=value)
+        solution = solve(mdp.replace(rewards=reward_fn(params)), alpha, init=value)
         return -log_likelihood(solution, observed) / observed.sum(), solution
 
     def step(state: _State) -> _State:
@@ -222,7 +245,7 @@ def _fit(
 def _scaled_norm(reward_fn: Callable[[Any], Array], params: Any, grad: Any) -> Array:
     """max|gradient|, with each entry divided by the root mean square of ∂rewards/∂parameter."""
     rewards, pull_back = jax.vjp(reward_fn, params)
-    probes = jax.random.normal(jax.random.key(0), (8, *rewards.shape), rewards.dtype)
+    probes = jax.random.normal(jax.random.key(0), (PROBES, *rewards.shape), rewards.dtype)
     (effects,) = jax.vmap(pull_back)(jnp.where(jnp.isfinite(rewards), probes, 0))
 
     def scaled(gradient: Array, effect: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Pictures of a sweep. Each function returns a matplotlib `Figure`; call its `savefig`."""
+"""These functions draw a sweep. Each returns a matplotlib `Figure`; call its `savefig`."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -16,6 +16,11 @@ __all__ = ["curves", "grid"]
 
 LEGEND = 10  # the most curves that a legend names
 MOST_PANELS = 24
+MOST_MARKERS = 20  # more points than this would run together on a curve
+LOG_AXIS_RANGE = 20  # uneven temperatures that span a larger factor get a logarithmic axis
+LEAST_ARROW = 0.02  # the arrow of a less likely action would be only a speck
+LONGEST_ARROW = 0.47  # in cells, so that it stays inside its own
+LIGHT_CELL = 0.55  # above this place in the colour map, black shows better than white
 
 
 def require_matplotlib() -> ModuleType:
@@ -32,7 +37,7 @@ def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None 
     """Value and mean entropy against α, with one curve for each point of the other axes.
 
     Args:
-        result: from `sweep`. Lanes that failed leave gaps.
+        result: from `sweep`. Lanes that failed, and values of −inf, leave gaps.
         states: the labels of states whose values to draw, in place of the start value.
     """
     result = _with_alpha_axis(result).sortby("alpha")
@@ -54,7 +59,7 @@ def _draw_curves(panel: Any, data: xr.DataArray, label: str) -> None:
     data = data.transpose(..., "alpha").compute()
     alpha, points = data["alpha"].values, list(np.ndindex(data.shape[:-1]))
     colours = require_matplotlib().colormaps["viridis"](np.linspace(0.2, 0.85, len(points)))
-    marker = "o" if len(alpha) <= 20 else None
+    marker = "o" if len(alpha) <= MOST_MARKERS else None
     lines = [
         panel.plot(alpha, data.values[point], color=colour, linewidth=2, marker=marker)[0]
         for point, colour in zip(points, colours, strict=True)
@@ -71,7 +76,7 @@ def _draw_curves(panel: Any, data: xr.DataArray, label: str) -> None:
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set(text=name, parse_math=False)
     positive = alpha[alpha > 0]
-    if len(positive) > 1 and positive[-1] > 20 * positive[0] and not _even(alpha):
+    if len(positive) > 1 and positive[-1] > LOG_AXIS_RANGE * positive[0] and not _even(alpha):
         if alpha[0] > 0:
             panel.set_xscale("log")
         else:
@@ -150,16 +155,17 @@ def _draw_grid(
         bar = panel.figure.colorbar(image, location="bottom", pad=0.03, shrink=0.9, label="value")
         bar.ax.locator_params(nbins=4)
         policy = lane["policy"].values.reshape(*cells.shape, -1)
-        row, column, action = np.nonzero(live[..., None] & (policy > 0.02))
-        down, right = 0.47 * np.sqrt(policy[row, column, action]) * steps[action].T
-        ink = np.where(image.norm(value[row, column]) > 0.55, "black", "white")
+        row, column, action = np.nonzero(np.isfinite(value)[..., None] & (policy > LEAST_ARROW))
+        down, right = LONGEST_ARROW * np.sqrt(policy[row, column, action]) * steps[action].T
+        ink = np.where(image.norm(value[row, column]) > LIGHT_CELL, "black", "white")
         panel.quiver(
             column, row, right, down, color=ink, angles="xy", scale_units="xy", scale=1,
             units="x", width=0.055, headwidth=3.6, headlength=3, headaxislength=2.8,
         )  # fmt: skip
-    for y, x in np.argwhere(~live & (cells != "#")):
+    marks = np.where(value == -np.inf, "−∞", cells)
+    for y, x in np.argwhere((~live & (cells != "#")) | (value == -np.inf)):
         size = min(14, 130 / cells.shape[1])
-        panel.text(x, y, cells[y, x], ha="center", va="center", size=size, parse_math=False)
+        panel.text(x, y, marks[y, x], ha="center", va="center", size=size, parse_math=False)
     failed = "" if lane["status"] == 0 else " (failed)"
     panel.set(title=f"α = {lane['alpha'].item():.3g}{failed}", xticks=[], yticks=[])
 

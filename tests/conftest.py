@@ -7,8 +7,18 @@ import jax
 import pytest
 
 # Compiling is most of the suite's time. Set XLA_FLAGS="" to test fully optimised code.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-jax.config.update("jax_enable_x64", True)
+QUICK = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # its older code generator is three times quicker
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
+jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def free_programs():
+    """Every compiled kernel is mapped on its own, and Linux allows a process 65,530 mappings."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

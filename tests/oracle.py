@@ -125,3 +125,70 @@ def assert_certified(solution, truth):
     assert np.all(solution.converged), solution.status
     assert np.all(error <= np.asarray(solution.error_bound)), (error, solution.error_bound)
     return error
+
+
+def by_state(model, alpha, policy=None):
+    """Values, own scales, Q and policy, each state accurate to its own scale.
+
+    Elimination without pivoting, in extended precision, never mixes in a state that is not reached.
+    Without a policy, this is policy iteration.
+    """
+    P, r = model.P.astype(np.longdouble), model.r.astype(np.longdouble)
+    mass = P.sum(-1, keepdims=True)
+    P *= np.longdouble(model.gamma) / np.where(np.abs(mass - 1) < 1e-9, mass, 1)
+    value, states = np.zeros(len(r), r.dtype), np.arange(len(r))
+    smallest = np.abs(r[r != 0]).min()
+    for _ in range(200):
+        q = r + P @ value
+        if policy is not None:
+            taken = policy / policy.astype(r.dtype).sum(1, keepdims=True)
+            logs = np.log(np.where(taken > 0, taken, 1))
+        elif alpha == 0:
+            taken, logs = np.eye(r.shape[1])[q.argmax(1)], 0
+        else:
+            logs = np.maximum((q - q.max(1, keepdims=True)) / alpha, -1e5)
+            others = np.exp(logs)
+            others[states, q.argmax(1)] = 0
+            logs -= np.log1p(others.sum(1, keepdims=True))
+            taken = np.exp(logs)
+        paid = np.where(taken > 0, r, 0)
+        sides = [(taken * (x - alpha * logs)).sum(1) for x in (paid, np.abs(paid))]
+        rows = np.c_[np.eye(len(r)) - (taken[..., None] * P).sum(1), *sides]
+        for k in states:
+            rows[k] /= rows[k, k]
+            below = (rows[:, k] != 0) & (states != k)
+            rows[below] -= rows[below, k, None] * rows[k]
+        value, scale, before = rows[:, -2], np.maximum(rows[:, -1], smallest), value
+        if np.all(np.abs(value - before) <= 1e-13 * scale):
+            return tuple(np.asarray(x, float) for x in (value, scale, r + P @ value, taken))
+    raise AssertionError("the oracle did not settle")
+
+
+def wide_model(seed, states, gamma, exits=False):
+    """Groups of states whose rewards span 30 orders of magnitude.
+
+    The first action stays in its group or moves to a smaller one. The others may lead anywhere
+    that is not hugely better, so the optimal policy meets some large values and avoids others.
+    """
+    rng = np.random.default_rng(seed)
+    groups = np.sort(np.r_[np.arange(6), rng.integers(6, size=states - 6)])
+    sizes = 10.0 ** np.sort(np.r_[-15, 15, rng.uniform(-15, 15, 4)])
+    bad = rng.random(6) < 0.6
+    r = sizes[groups, None] * np.where(
+        bad[groups, None], -rng.uniform(0.1, 1, (states, 3)), rng.normal(size=(states, 3))
+    )
+    if gamma == 1:
+        r, bad = -np.abs(r), bad | True
+    P = np.zeros((states, 3, states))
+    for s, a in np.ndindex(states, 3):
+        options = groups == groups[s]
+        if rng.random() < 0.3:
+            options = (groups <= groups[s]) | (bad[groups] & (a > 0))
+        successors = rng.choice(np.flatnonzero(options), 3)
+        np.add.at(P[s, a], successors, rng.dirichlet(np.ones(3)))
+    if exits:
+        ends = rng.random(r.shape) * (rng.random(r.shape) < 0.2)
+        ends[:, 0] = np.maximum(ends[:, 0], 0.02 * (gamma == 1))
+        P *= 1 - ends[..., None]
+    order = rng.permutation(states)
+    return Model(P[order][..., order], r[order], gamma)

@@ -86,3 +86,22 @@ def test_counts_of_narrow_integers():
     mdp, states, actions = softdp.problems.forest(300), np.uint8([200, 200]), np.uint8([1, 1])
     table = jax.jit(lambda *episode: irl.counts(mdp, [episode]))(states, actions)
     assert table[200, 1] == table.sum() == 2
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("moving", ["alpha", "data", "params", "discount", "closure"])
+def test_a_derivative_of_fit_is_refused(moving, jit):
+    mdp = random_model(0).mdp()
+
+    def estimate(x):
+        at = dict.fromkeys(["alpha", "data", "params", "discount", "closure"], 0.5) | {moving: x}
+        return irl.fit(
+            mdp.replace(discount=at["discount"]),
+            lambda weight: at["closure"] * weight * FEATURES[..., 0],
+            at["params"],
+            at["data"] * np.ones((6, 3)),
+            alpha=at["alpha"],
+        ).params
+
+    with pytest.raises(TypeError, match=r"irl\.fit is not differentiable"):
+        jax.grad(jax.jit(estimate) if jit else estimate)(0.5)

@@ -81,3 +81,16 @@ def test_everything_imports_without_matplotlib(result, monkeypatch):
     exec("from softdp import *", imported := {})
     with pytest.raises(ImportError, match=r"softdp\[plot\]"):
         imported["plot"].curves(result)
+
+
+def test_values_of_minus_infinity(plot):
+    walk, final = problems.gridworld(["S..G"]), [-np.inf] * 3 + [0]
+    options = {"terminal": walk.terminal, "horizon": 2, "final_value": final}
+    result = softdp.sweep(
+        MDP(walk.transitions, walk.rewards, 1.0, **options), alpha=[0, 1], fields=["policy"]
+    )
+    figure = plot.grid(result, ["S..G"])
+    assert [text.get_text() for text in figure.axes[0].texts] == ["−∞", "G"]
+    assert set(figure.axes[0].collections[0].X) == {1, 2}
+    for figure in (plot.grid(result, ["S..G"]), plot.curves(result, states=[0, 1])):
+        figure.savefig(io.BytesIO())

@@ -1,4 +1,4 @@
-"""The `softdp` command."""
+"""This folder holds the `softdp` command, and `main` runs it."""
 
 import io
 import os
@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from softdp._cli.arguments import parser
 from softdp._cli.interrupts import interruptible
-from softdp._solution import ConvergenceError
+from softdp._core.status import ConvergenceError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -1,14 +1,15 @@
-"""The commands' options."""
+"""This module declares the commands' options, and parses their values."""
 
 import argparse
 import ast
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from softdp import __version__
 from softdp._cli.models import DISCOUNT, PROBLEMS
+from softdp._core.version import __version__
 
 MOST_POINTS = 10**7  # in one range
 MODEL = (
@@ -133,7 +134,7 @@ def _setting(text: str) -> tuple[str, Any]:
     return name, _literal(value)
 
 
-def _axis(text: str) -> tuple[str, Any]:
+def _axis(text: str) -> tuple[str, list | np.ndarray]:
     name, values = _pair(text)
     if ":" not in values:
         return name, [_literal(value.strip()) for value in values.split(",")]
@@ -149,7 +150,7 @@ def _discounts(text: str) -> np.ndarray:
     return _numbers(text, np.linspace).squeeze()
 
 
-def _numbers(text: str, spacing: Any) -> np.ndarray:
+def _numbers(text: str, spacing: Callable[..., np.ndarray]) -> np.ndarray:
     try:
         if ":" not in text:
             return np.array([float(x) for x in text.split(",")])

@@ -1,4 +1,4 @@
-"""What each command does. Each returns whether everything was solved."""
+"""Each function here carries out one command, and returns whether everything was solved."""
 
 import functools
 import inspect
@@ -8,6 +8,7 @@ import os
 import time
 import warnings
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-import softdp
+import softdp._sweep as sweeps
+import softdp.plot as draw
 from softdp._cli import models
-from softdp._cli.rounds import solve_in_rounds
-from softdp._files.cells import write_table
-from softdp._files.output import require_free, write_file
-from softdp._mdp import MDP, parts_of
-from softdp._solution import Status
+from softdp._cli.progress import solve_with_progress
+from softdp._core.status import Status
+from softdp._io.cells import write_table
+from softdp._io.output import require_free, write_file
+from softdp._model.mdp import MDP, arrays_of
 from softdp._sweep import failures, store
 
+DPI = 130  # sharp on a screen, and still a small file
 SHOWN = 9  # rows of a summary
 GRID_ALPHAS = (0.0, 0.1, 0.3, 1.0)
 LANE_COLUMNS = ["start_value", "mean_entropy", "error_bound", "iterations", "status"]
@@ -42,7 +45,7 @@ def solve(args: Namespace) -> bool:
     mdp = _model(args, args.discount)
     if mdp.batch_shape:
         raise ValueError(f"{args.model} holds a batch of models; use softdp sweep")
-    solution = solve_in_rounds(mdp, args.alpha, args.tol, args.max_iter, args.progress)
+    solution = solve_with_progress(mdp, args.alpha, args.tol, args.max_iter, args.progress)
     value, policy = np.asarray(solution.value), np.asarray(solution.policy)
     states = np.array(mdp.state_names or np.arange(mdp.num_states))
     actions = np.array(mdp.action_names or np.arange(mdp.num_actions))
@@ -50,7 +53,7 @@ def solve(args: Namespace) -> bool:
     action[..., np.asarray(mdp.terminal)] = None
     facts = _facts(args.model, mdp) | {
         "alpha": args.alpha,
-        "start_value": float(value.reshape(-1, mdp.num_states)[0] @ np.asarray(mdp.initial)),
+        "start_value": _start_value(value, np.asarray(mdp.initial)),
         "error_bound": float(solution.error_bound),
         "iterations": int(solution.iterations),
         "status": Status(int(solution.status)).name,
@@ -83,7 +86,7 @@ def sweep(args: Namespace) -> bool:
         _require_table(args.csv)
         require_free(args.csv, overwrite=True)  # a repeated run may find its own table there
     axes = args.vary
-    if taken := set(axes) & {*inspect.signature(softdp.sweep).parameters, *args.set}:
+    if taken := set(axes) & {*inspect.signature(sweeps.sweep).parameters, *args.set}:
         raise ValueError(f"--vary cannot take {min(taken)}, which another option sets")
     discounts = args.discount if np.ndim(args.discount) else None
     discount = args.discount if discounts is None else discounts[0]
@@ -101,7 +104,7 @@ def sweep(args: Namespace) -> bool:
     if not args.no_plot:
         try:
             picture = _beside(out)
-            _write(picture, _save_figure, softdp.plot.curves(result), args.overwrite)
+            _write(picture, _save_figure, draw.curves(result), args.overwrite)
         except (ImportError, FileExistsError, PermissionError) as error:
             warnings.warn(f"no plot was written: {error}", stacklevel=1)
             picture = None
@@ -130,7 +133,7 @@ def sweep(args: Namespace) -> bool:
 
 
 def plot(args: Namespace) -> bool:
-    draw, source = softdp.plot, Path(args.model).expanduser()
+    source = Path(args.model).expanduser()
     unnamed = source.name in UNNAMED
     out = args.out or (_beside(source) if unnamed else Path(f"{models.stem(args.model)}.png"))
     require_free(out, overwrite=True)
@@ -163,7 +166,7 @@ def plot(args: Namespace) -> bool:
     return not result["status"].any()
 
 
-def _model(args: Namespace, discount: Any, /, **varied: Any) -> MDP:
+def _model(args: Namespace, discount: float | None, /, **varied: Any) -> MDP:
     mdp = models.build(args.model, discount, **args.set, **varied)
     if args.precision == "float64" and mdp.dtype != np.float64:
         raise ValueError(
@@ -173,6 +176,12 @@ def _model(args: Namespace, discount: Any, /, **varied: Any) -> MDP:
     return mdp
 
 
+def _start_value(value: np.ndarray, initial: np.ndarray) -> float:
+    """The mean of the first step's `[..., S]` values. A state that is no start may hold −inf."""
+    first = value.reshape(-1, len(initial))[0]
+    return float(np.where(initial > 0, first, 0) @ initial)
+
+
 def _beside(folder: Path) -> Path:
     """Where the picture of a store goes. A path such as "." stands for the folder's own name."""
     if folder.name in UNNAMED:
@@ -180,8 +189,8 @@ def _beside(folder: Path) -> Path:
     return folder.parent / (folder.name.removesuffix(".zarr") + ".png")
 
 
-def _swept(model: Any, args: Namespace, **grid: Any) -> xr.Dataset:
-    return softdp.sweep(model, tol=args.tol, max_iter=args.max_iter, progress=args.progress, **grid)
+def _swept(model: MDP | Callable[..., MDP], args: Namespace, **grid: Any) -> xr.Dataset:
+    return sweeps.sweep(model, tol=args.tol, max_iter=args.max_iter, progress=args.progress, **grid)
 
 
 def _lanes(result: xr.Dataset) -> pd.DataFrame:
@@ -195,7 +204,7 @@ def _facts(name: str, mdp: MDP) -> dict[str, Any]:
         "model": name,
         "states": mdp.num_states,
         "actions": mdp.num_actions,
-        "discount": 1 - np.asarray(parts_of(mdp).complement, float),
+        "discount": 1 - np.asarray(arrays_of(mdp).one_minus_discount, np.float64),
         "precision": mdp.dtype.name,
     }
 
@@ -247,8 +256,8 @@ def _require_table(path: Path) -> None:
 def _save_figure(path: Path, figure: Any) -> None:
     kind = path.suffix[1:].lower() or "png"
     options = {"metadata": UNDATED[kind]} if kind in UNDATED else {}
-    with softdp.plot.require_matplotlib().rc_context(FIXED_IDS):
-        figure.savefig(path, dpi=130, format=kind, **options)
+    with draw.require_matplotlib().rc_context(FIXED_IDS):
+        figure.savefig(path, dpi=DPI, format=kind, **options)
 
 
 def _write(path: Path, writer: Any, content: Any, overwrite: bool) -> None:

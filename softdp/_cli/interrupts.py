@@ -1,4 +1,4 @@
-"""Ctrl-C as a `KeyboardInterrupt`, wherever it lands."""
+"""This module turns Ctrl-C into a `KeyboardInterrupt`, wherever it lands."""
 
 import contextlib
 import logging

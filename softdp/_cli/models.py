@@ -1,4 +1,4 @@
-"""From the name on the command line to a model."""
+"""This module builds the model that a name on the command line stands for."""
 
 import inspect
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-import softdp
-from softdp import problems
-from softdp._checks import count
-from softdp._mdp import MDP
+import softdp.problems as problems
+from softdp._build.gymnasium import from_gymnasium
+from softdp._core.checks import count
+from softdp._model.mdp import MDP
 
 DISCOUNT = 0.99  # for tables and Gymnasium, which have none of their own
 PROBLEMS = problems.__all__
@@ -21,21 +21,22 @@ def stem(name: str) -> str:
     return Path(name).stem
 
 
-def build(name: str, discount: Any, /, **settings: Any) -> MDP:
+def build(name: str, discount: float | None, /, **settings: Any) -> MDP:
     """The model of a built-in problem, a file or a Gymnasium id, looked for in that order."""
     path = Path(name).expanduser()
     if name in PROBLEMS:
         return _problem(name, discount, settings)
     if path.suffix.lower() == ".map":
         return _problem("gridworld", discount, _with_map(path, settings))
-    if discount is None and path.suffix.lower() != ".npz":
-        discount = DISCOUNT
+    or_default = DISCOUNT if discount is None else discount
     if not (path.suffix or path.is_file()):
         limited = settings.get("max_episode_steps") not in (None, NO_TIME_LIMIT)
-        return softdp.from_gymnasium(_environment(name, settings), discount, time_limit=limited)
+        return from_gymnasium(_environment(name, settings), or_default, time_limit=limited)
     if settings:
         raise ValueError(f"a file takes no arguments, got {', '.join(settings)}")
-    return softdp.load(path, discount)
+    from softdp._io import load  # pandas is slow to import, so not for --help
+
+    return load(path, discount if path.suffix.lower() == ".npz" else or_default)
 
 
 def picture(name: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def _with_map(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"layout": path.read_text(encoding="utf-8-sig")}
 
 
-def _problem(name: str, discount: Any, settings: dict[str, Any]) -> MDP:
+def _problem(name: str, discount: float | None, settings: dict[str, Any]) -> MDP:
     function = getattr(problems, name)
     names = ["seed" if key == "key" else key for key in inspect.signature(function).parameters]
     if unknown := set(settings) - set(names):

@@ -1,4 +1,4 @@
-"""KL projection of exp(Q/α) onto a family: search for modes, fit, then measure the fit."""
+"""`project` finds the modes of exp(Q/α), fits a family to it in KL, and measures the fit."""
 
 from softdp._projection.families import Gaussian, GaussianMixture, Uniform
 from softdp._projection.projection import project

@@ -1,18 +1,19 @@
-"""Newton's method in a trust region, from many points at once."""
+"""This module climbs from many points at once, by Newton's method in a trust region."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from softdp._arrays import Array, total
-from softdp._loops import loop, select
+from softdp._backend.kernels import total
+from softdp._core.loops import loop, select
 from softdp._projection.points import log_det
 from softdp._projection.scan import Starts
 from softdp._projection.target import Target
 
+LEAST_GAIN = 1e-4  # nats; a step that gains less is within a hundredth of a width of the peak
 MOST_STEPS = 60  # enough to halve or double a length across the range of a float's digits
 
 
@@ -97,7 +98,7 @@ def _climb(target: Target, starts: Starts) -> Peaks:
         reach = jnp.where(better, jnp.maximum(reach, 4 * length), jnp.minimum(reach, length) / 4)
         step, factor, plain = jax.vmap(_newton, -1, -1)(local[0], local[1], reach * radius)
         gain = total(step * local[0], 0)
-        arrived = (gain < 1e-4) & (plain | ~better) | (gain == 0) | (z + step == z).all(0)
+        arrived = (gain < LEAST_GAIN) & (plain | ~better) | (gain == 0) | (z + step == z).all(0)
         peaks = select(active, Peaks(z, level, factor), peaks)
         active &= ~arrived & jnp.isfinite(level) & (count < MOST_STEPS)
         return count + 1, active, peaks, local, step, reach

@@ -1,4 +1,4 @@
-"""Results that have no derivative, and say so if one is asked for.
+"""These rules mark results that have no derivative, so that asking for one raises an error.
 
 The error waits until the derivative is really used. A result that goes through `stop_gradient`,
 or that the loss ignores, is therefore fine inside `grad`.

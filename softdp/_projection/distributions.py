@@ -1,14 +1,18 @@
-"""The fitted policies. `vmap` gives their fields leading batch axes, which the methods follow."""
+"""These are the fitted policies. Their methods follow any batch axes that `vmap` gives them."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.nn import log_softmax, logsumexp
+from numpy.typing import ArrayLike
 
-from softdp._arrays import Array, lenient, record, total
-from softdp._checks import shaped
+from softdp._backend.kernels import total
+from softdp._core.arrays import AnyArray, lenient
+from softdp._core.checks import shaped
+from softdp._core.records import record
 from softdp._projection import points
 from softdp._projection.derivative import no_derivative
 from softdp._projection.points import inverse, log_det, times
@@ -78,7 +82,7 @@ class Normals:
         return z if self.bounds is None else self.bounds.squash(z)
 
     @lenient
-    def log_prob(self, u: Any) -> Array:
+    def log_prob(self, u: ArrayLike) -> Array:
         """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
         u = _action(u, self.means)
         z = u if self.bounds is None else self.bounds.unsquash(u)
@@ -199,7 +203,7 @@ class Flat:
         return Bounds(low, high).place(unit)
 
     @lenient
-    def log_prob(self, u: Any) -> Array:
+    def log_prob(self, u: ArrayLike) -> Array:
         """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
         low, high = self._edges()
         return _inside(_action(u, low), low, high) - jnp.log(high - low).sum(-1)
@@ -246,10 +250,10 @@ def _as_tuple(shape: Shape) -> tuple[int, ...]:
     return (shape,) if isinstance(shape, int) else tuple(shape)
 
 
-def _action(u: Any, like: Array) -> Array:
+def _action(u: ArrayLike, like: Array) -> Array:
     return jnp.asarray(shaped("u", u, like.shape[-1:]), like.dtype)
 
 
-def _inside(u: Array, low: Array, high: Array) -> Array:
+def _inside(u: Array, low: AnyArray, high: AnyArray) -> Array:
     """0 in the box, −inf outside it, and NaN for NaN."""
     return jnp.where((u < low) | (u > high), -jnp.inf, 0 * u).sum(-1)

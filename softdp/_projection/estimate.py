@@ -1,12 +1,13 @@
-"""Measuring a fit on fresh points: its objective, and log Z."""
+"""This module estimates a fit's objective, and log Z, on fresh points."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from softdp._arrays import Array, stored, total
-from softdp._loops import loop, select
+from softdp._backend.kernels import materialised, total
+from softdp._core.loops import loop, select
 from softdp._projection import points
 from softdp._projection.distributions import Distribution, Normals
 from softdp._projection.points import inverse, log_det, times
@@ -14,6 +15,8 @@ from softdp._projection.target import Target
 
 AIM = 0.0015  # half the promised standard error, since this one is itself an estimate
 FEWEST = 12  # batches
+# The most batches. A noisy objective fails the fit, while a noisy log Z is only left out.
+MOST_FOR_OBJECTIVE, MOST_FOR_INTEGRAL = 8192, 256
 
 
 def _average(
@@ -46,7 +49,7 @@ def objective(fit: Distribution, target: Target, key: Array, wanted: Array) -> t
         unit = points.shifted(key, dim, 2 * size, target.alpha.dtype)
         return fit.objective(target, fit.standard(unit))
 
-    return _average(batch, key, wanted, 8192, relative=False)
+    return _average(batch, key, wanted, MOST_FOR_OBJECTIVE, relative=False)
 
 
 def log_integral(
@@ -64,12 +67,14 @@ def log_integral(
         unit = points.shifted(key, dim + 1, 2 * points.rule_size(dim), guess.dtype)
         chosen, p = total((unit[0] > edges).astype(jnp.int32), 0), unit[1:]
         t = (2 * p - 1) * jax.lax.rsqrt(2 * p * (1 - p))
-        z = stored(guide.means[chosen] + times(guide.factors[chosen], t.T[..., None])[..., 0]).T
+        z = materialised(
+            guide.means[chosen] + times(guide.factors[chosen], t.T[..., None])[..., 0]
+        ).T
         each = times(white, z - guide.means[..., None])
         roots = jax.lax.rsqrt(2 + each * each)
         density = total(peaks[:, None] * (roots * roots * roots).prod(1), 0)
         ratio = jnp.exp(target.over(z) - guess + log_det(guide.factors[0])) / density
         return jnp.where(jnp.isnan(ratio), 0, ratio).mean()  # far out, Q itself may overflow
 
-    mean, error = _average(batch, key, wanted, 256, relative=True)
+    mean, error = _average(batch, key, wanted, MOST_FOR_INTEGRAL, relative=True)
     return guess + jnp.log(mean), error

@@ -1,4 +1,4 @@
-"""The families, and how each starts from the modes that were found."""
+"""Each family says how its fit starts from the modes that were found."""
 
 import dataclasses
 
@@ -6,13 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._checks import count
-from softdp._loops import when
+from softdp._core.checks import count
+from softdp._core.loops import when
 from softdp._projection import points
 from softdp._projection.distributions import Distribution, Flat, Normals
 from softdp._projection.points import inverse, times
 from softdp._projection.scan import POINTS
 from softdp._projection.target import Target
+
+SPARE_MODES = 5  # kept beyond a family's components, since they count towards log Z
+LEAST_LOG_WEIGHT = -10  # a lighter mode gains less from a component than a heavy one's shape does
+SHARED_SHRINK = 0.4  # components that share a mode start apart, so each starts narrower
+COVER_SHARE = 0.1  # of the weight, so that sampling also reaches between the modes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Family:
     @property
     def room(self) -> int:
         """How many modes the search keeps."""
-        return 6
+        return 1 + SPARE_MODES
 
     def around(self, peak: Normals) -> Distribution:
         """The member that resembles one Gaussian."""
@@ -90,14 +95,14 @@ class GaussianMixture(Family):
 
     @property
     def room(self) -> int:
-        return self.components + 5
+        return self.components + SPARE_MODES
 
     def options(self, modes: Normals, target: Target) -> tuple[Distribution, jax.Array]:
         """One component per mode, heaviest first. Spare ones share a mode, to fit its shape."""
         size = self.components
         if size == 1:
             return super().options(modes, target)
-        found = jnp.clip((modes.log_weights > -10).sum(), 1, size)
+        found = jnp.clip((modes.log_weights > LEAST_LOG_WEIGHT).sum(), 1, size)
         owner = jnp.arange(size) % found
         same = (owner[:, None] == owner).astype(modes.means.dtype)
         sharing = same.sum(1)
@@ -107,7 +112,7 @@ class GaussianMixture(Family):
         start = Normals(
             jax.nn.log_softmax(modes.log_weights[owner] - jnp.log(sharing)),
             modes.means[owner] + times(factors, offsets[..., None])[..., 0],
-            factors * jnp.where(sharing > 1, 1 - 0.4 / self.dim, 1)[:, None, None],
+            factors * jnp.where(sharing > 1, 1 - SHARED_SHRINK / self.dim, 1)[:, None, None],
             modes.bounds,
         )
         return jax.tree.map(lambda x: x[None], start), jnp.zeros(1, same.dtype)
@@ -121,7 +126,9 @@ def with_cover(modes: Normals) -> Normals:
     spread = Normals(modes.log_weights, offsets, times(white, modes.factors), None).covariance
     spread += jnp.diag(jnp.diag(spread)) * 8 * jnp.finfo(spread.dtype).eps
     factor = times(frame, jnp.linalg.cholesky(spread))
-    return joined(modes, Normals(0 * spread[0, :1], modes.mean[None], factor[None], None), 0.1)
+    return joined(
+        modes, Normals(0 * spread[0, :1], modes.mean[None], factor[None], None), COVER_SHARE
+    )
 
 
 def joined(first: Normals, second: Normals, share: float) -> Normals:

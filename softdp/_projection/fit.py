@@ -1,23 +1,25 @@
-"""Maximising the objective on fixed points, by L-BFGS in the fit's own coordinates.
+"""The fit maximises the objective on fixed points, by L-BFGS in its own coordinates.
 
 Each round measures steps against the distribution that it starts from. Neither the units of the
 action nor the size of α can then affect a step length or a tolerance.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
-from softdp._arrays import Array
-from softdp._loops import loop, select, when
+from softdp._core.loops import loop, select, when
 from softdp._projection.distributions import Distribution
 from softdp._projection.target import Target
 
 STEPS = 25  # in a round
 FLAT = 3e-3  # a gradient this small leaves about FLAT²/2 of KL to gain
+FLAT_AT_KINK = 0.2  # the gradient does not vanish at a kink, so a stalled fit may keep this much
+MEMORY = 8  # steps that L-BFGS remembers; a round is too short to use many more
 STALLED = 2e-4  # a round that gains less KL than this has met a kink, or rounding
 # A start's width may be off by a factor of 2 on each axis, so a fit gains up to this many nats per
 # axis. A start that trails the best fit by more cannot win.
@@ -25,11 +27,11 @@ CATCH_UP = 1.25
 
 
 class Fit(NamedTuple):
-    distribution: Any
+    distribution: Distribution
     steps: Array
     settled: Array
     active: Array
-    objective: jax.Array
+    objective: Array
 
 
 class _Round(NamedTuple):
@@ -38,18 +40,18 @@ class _Round(NamedTuple):
     gradient: Array
     move: Array  # to be tried next
     reach: Array
-    memory: Any
+    memory: optax.OptState
     first_loss: Array
     trials: Array
     active: Array
 
 
 def best_fit(
-    options: Distribution, scores: jax.Array, target: Target, wanted: jax.Array, max_steps: int
+    options: Distribution, scores: Array, target: Target, wanted: Array, max_steps: int
 ) -> Fit:
     """Fit from the best of the stacked `options`, then from any that might overtake it."""
 
-    def option(index: jax.Array | int) -> Distribution:
+    def option(index: Array | int) -> Distribution:
         return jax.tree.map(lambda x: x[index], options)
 
     def body(state: tuple) -> tuple:
@@ -65,8 +67,8 @@ def best_fit(
     return loop(lambda state: state[0], body, state)[3]
 
 
-def _unfitted(start: Distribution, target: Target, wanted: jax.Array) -> Fit:
-    return Fit(start, np.int32(0), wanted & False, wanted, jnp.full_like(target.alpha, -jnp.inf))
+def _unfitted(start: Distribution, target: Target, wanted: Array) -> Fit:
+    return Fit(start, jnp.int32(0), wanted & False, wanted, jnp.full_like(target.alpha, -jnp.inf))
 
 
 def _fit(start: Distribution, target: Target, wanted: Array, max_steps: int) -> Fit:
@@ -77,7 +79,7 @@ def _fit(start: Distribution, target: Target, wanted: Array, max_steps: int) -> 
         end = _descend(old.distribution, target, old.active, blur, max_steps - old.steps)
         slope, gain = _norm(end.gradient), end.first_loss - end.loss
         stalled = (gain < STALLED) & (end.trials >= STEPS)
-        settled = (_norm(end.step) < 1) & (slope < jnp.where(stalled, 0.2, FLAT) + blur)
+        settled = (_norm(end.step) < 1) & (slope < jnp.where(stalled, FLAT_AT_KINK, FLAT) + blur)
         steps = old.steps + end.trials
         stuck = ~jnp.isfinite(end.loss + slope) | (end.step == 0).all()
         active = ~settled & ~stuck & (steps < max_steps)
@@ -95,7 +97,7 @@ def _norm(x: Array) -> Array:
 def _descend(
     base: Distribution, target: Target, wanted: Array, blur: Array, budget: Array
 ) -> _Round:
-    optimiser, standard = optax.scale_by_lbfgs(memory_size=8), base.standard()
+    optimiser, standard = optax.scale_by_lbfgs(memory_size=MEMORY), base.standard()
 
     @jax.value_and_grad
     def loss_at(step: Array) -> Array:
@@ -134,5 +136,5 @@ def _descend(
         lambda x: x.astype(zero.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x,
         optimiser.init(zero),
     )
-    state = _Round(zero, one, zero, zero, one, memory, one, np.int32(0), wanted)
+    state = _Round(zero, one, zero, zero, one, memory, one, jnp.int32(0), wanted)
     return loop(lambda state: state.active, body, state)

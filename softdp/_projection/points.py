@@ -1,15 +1,16 @@
-"""Quasi-random points. Here and in the fit, the axis that counts points comes last."""
+"""This module makes quasi-random points. Here and in the fit, the last axis counts the points."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.scipy.special import ndtri
 from scipy import special
 from scipy.stats import qmc
 
-from softdp._arrays import Array, stored, total
+from softdp._backend.kernels import materialised, total
 
 
 def rule_size(dim: int) -> int:
@@ -25,13 +26,13 @@ def _net(dim: int, size: int) -> np.ndarray:
 
 def shifted(key: Array, dim: int, size: int, dtype: np.dtype) -> Array:
     """`[dim, size]` Sobol points in (0, 1), shifted at random so that averages are unbiased."""
-    bits = _net(dim, size) ^ stored(jax.random.bits(key, (dim, 1), np.uint32))
+    bits = _net(dim, size) ^ materialised(jax.random.bits(key, (dim, 1), np.uint32))
     return ((bits >> 9).astype(dtype) + 0.5) * 2.0**-23
 
 
 def normal(unit: Array) -> Array:
     """Standard normal points from uniform ones."""
-    return stored(ndtri(unit))
+    return materialised(ndtri(unit))
 
 
 @functools.cache

@@ -1,17 +1,20 @@
-"""`project`: its arguments, its result, and how it fails."""
+"""`project` checks its arguments here, runs the search and the fit, and reports any failure."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from softdp._arrays import Array, as_array, concrete, float_type, lenient, record, widen
-from softdp._checks import Checks, count
+from softdp._core.arrays import AnyArray, as_array, concrete, float_type, lenient, widen
+from softdp._core.checks import Checks, count
+from softdp._core.derivatives import spoil
+from softdp._core.records import record
+from softdp._core.status import ConvergenceError, Status
 from softdp._projection import estimate
 from softdp._projection.derivative import frozen, no_derivative
 from softdp._projection.distributions import Distribution, Normals
@@ -20,9 +23,9 @@ from softdp._projection.fit import best_fit
 from softdp._projection.scan import POINTS
 from softdp._projection.search import ran_away, survey
 from softdp._projection.target import Bounds, Target
-from softdp._solution import ConvergenceError, Status, spoil
 
 STANDARD_ERROR = 0.003  # of the objective, in units of α
+LOG_Z_ERROR = 0.01  # a log Z with a larger standard error is not reported
 MOST_BLUR = 0.3  # the rounding of an action, in standard deviations
 
 
@@ -60,12 +63,12 @@ class Projection:
 @lenient
 def project(
     q_fn: Callable[[Array], Array],
-    alpha: Any,
+    alpha: ArrayLike,
     family: Family,
     *,
     key: Array,
-    bounds: tuple[Any, Any] | None = None,
-    search: tuple[Any, Any] = (-10.0, 10.0),
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    search: tuple[ArrayLike, ArrayLike] = (-10.0, 10.0),
     starts: int | None = None,
     scan: int | None = None,
     max_iter: int = 1000,
@@ -145,7 +148,7 @@ _CAUSES = {
 }
 
 
-def positive_alpha(checks: Checks, alpha: Any, dtype: np.dtype) -> Array:
+def positive_alpha(checks: Checks, alpha: ArrayLike, dtype: np.dtype) -> AnyArray:
     """Temperatures at which a policy has a density."""
     info = np.finfo(dtype)
     alpha = widen(as_array("alpha", alpha), dtype)
@@ -154,7 +157,9 @@ def positive_alpha(checks: Checks, alpha: Any, dtype: np.dtype) -> Array:
     ).astype(dtype)
 
 
-def _box(checks: Checks, name: str, box: Any, dim: int, dtype: np.dtype) -> Bounds:
+def _box(
+    checks: Checks, name: str, box: tuple[ArrayLike, ArrayLike], dim: int, dtype: np.dtype
+) -> Bounds:
     sides = [as_array(name, side) for side in box] if np.iterable(box) else []
     if len(sides) != 2 or any(side.shape not in ((), (1,), (dim,)) for side in sides):
         raise ValueError(f"{name} must be (low, high), each a scalar or of shape [{dim}]")
@@ -200,7 +205,7 @@ def _project(
     log_z, z_error = estimate.log_integral(
         guide, target, objective, keys[2], complete & jnp.isfinite(objective)
     )
-    kl = jnp.where(z_error <= 0.01, jnp.maximum(log_z - objective, 0), jnp.nan)
+    kl = jnp.where(z_error <= LOG_Z_ERROR, jnp.maximum(log_z - objective, 0), jnp.nan)
 
     verdicts = {
         Status.INVALID: ~valid | ~unbounded & ~jnp.isfinite(objective),
@@ -209,9 +214,9 @@ def _project(
         Status.MAX_ITER: ~settled | ~(error <= STANDARD_ERROR + target.noise()),
     }
     status = jnp.select(list(verdicts.values()), list(map(np.int32, verdicts)), np.int32(0))
-    value = target.level + target.alpha * objective
+    value = objective * target.alpha + target.level
     return Projection(
-        policy, value, target.alpha * error, value / target.alpha + kl, kl, steps, status
+        policy, value, error * target.alpha, value / target.alpha + kl, kl, steps, status
     )
 
 
@@ -220,7 +225,6 @@ def _masked(result: Projection, strict: bool) -> Projection:
     failed = result.status == np.int32(Status.INVALID)
     if strict:
         failed = ~result.converged & (result.status != np.int32(Status.PRECISION_LIMIT))
-    spoilt = jax.tree.map(
-        lambda x: spoil(x, failed), dataclasses.replace(result, iterations=None, status=None)
+    return jax.tree.map(
+        lambda x: spoil(x, failed) if jnp.issubdtype(x.dtype, jnp.floating) else x, result
     )
-    return dataclasses.replace(spoilt, iterations=result.iterations, status=result.status)

@@ -1,4 +1,4 @@
-"""A dense scan of values, in one or two dimensions, that tells the search where to climb.
+"""In one or two dimensions, a dense scan of values tells the search where to climb.
 
 A value costs far less than a Newton step, and a narrow mode has too small a basin to be hit by a
 few starts. The lattice is cut into tiles. A tile asks for a climb if it is higher than the tiles
@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from softdp._arrays import largest, stored
-from softdp._loops import anywhere
+from softdp._backend.kernels import largest, materialised
+from softdp._core.loops import anywhere
 from softdp._projection.target import Target
 
 # Points per axis, by dimension. The scan then costs about as much as the climbs that it saves.
@@ -65,7 +65,7 @@ def scan(target: Target, low: jax.Array, high: jax.Array, size: int) -> tuple[St
     def free(index: jax.Array) -> jax.Array:
         return (position(index) if bounds is None else bounds.unsquash(position(index))).T
 
-    axes = stored(position(np.arange(-RIM, tiles * side + RIM)[:, None]).T)
+    axes = materialised(position(np.arange(-RIM, tiles * side + RIM)[:, None]).T)
     if dim == 1:
         top, bump = _tiles(
             target, _once(lambda: target.over(axes, free=False), axes, axes.shape[1:])
@@ -148,7 +148,7 @@ def _tiles(target: Target, values: jax.Array) -> tuple[jax.Array, jax.Array]:
         x = lax.bitcast_convert_type(bits & -(side**dim) | place, values.dtype)
         for axis in range(dim):
             x = x.reshape(*x.shape[:axis], -1, side, *x.shape[axis + 1 :])
-            x = stored(largest(x, axis + 1))
+            x = materialised(largest(x, axis + 1))
         return x
 
     return best(inner), best(jnp.where(rise > 0, rise, 0))
@@ -178,7 +178,7 @@ def rays(target: Target, middle: jax.Array, near: jax.Array, far: jax.Array) -> 
     turns = np.linspace(0, 2 * np.pi, RAYS[dim], endpoint=False)
     directions = np.stack([np.cos(turns), np.sin(turns)])[:dim, :, None].astype(dtype)
     ladder = np.linspace(0, 1, STRETCHES * STRIDES // RAYS[dim] + 1, dtype=dtype)
-    steps = directions * stored(near[:, None] * (far / near)[:, None] ** ladder)[:, None]
+    steps = directions * materialised(near[:, None] * (far / near)[:, None] ** ladder)[:, None]
     places = middle[:, None] + steps.reshape(dim, -1)
     heights = _once(lambda: target.over(places), middle, places.shape[1:]).reshape(RAYS[dim], -1)
     outer = heights[:, 1:]

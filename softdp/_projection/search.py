@@ -1,4 +1,4 @@
-"""Finding the modes. Reverse KL stays on the modes that it starts at, so the start decides."""
+"""The search finds the modes, because a fit by reverse KL stays on those that it starts at."""
 
 import dataclasses
 import math
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from softdp._arrays import Array, total
-from softdp._loops import loop, select
+from softdp._backend.kernels import total
+from softdp._core.loops import loop, select
 from softdp._projection import points
 from softdp._projection.climb import MOST_STEPS, Peaks, climb_wanted
 from softdp._projection.distributions import Normals
@@ -22,6 +22,17 @@ SPARE = 4  # climbs that the scan may ask for in the first batch; one mode rarel
 SLOPE = 6  # the second scan spans this many standard deviations on each side of the best peak
 FAR = 1e3  # the rays end at this multiple of the search range
 EDGE = 9.0  # a free coordinate this large is on the bound, in either precision
+CORE_SHARE = 0.75  # of the starts fill the search range; the rest try other scales
+CLEAR_DROP = 30  # roundings; a peak's width is measured where it has fallen by about this much
+# One width out, a Gaussian has dropped by 0.5. A width is doubled or halved outside this range.
+LEAST_DROP, MOST_DROP = 0.1, 2
+SAME_PEAK = 3  # the squared distance, in widths, within which two climbs have met
+# Curvature only estimates a mode's mass, so modes are kept down to this many nats below the
+# heaviest, although one that is `NEGLIGIBLE` nats below holds under a thousandth of its mass.
+LIGHTEST, NEGLIGIBLE = 12, 7
+NEAR_TAIL, FAR_TAIL = 1e3, 1e5  # a tail's slope is taken between these multiples of the extent
+TAIL_MARGIN = 1.001  # so that a tail exactly at the limit counts as too slow despite rounding
+RUNAWAY = 0.35  # a size beyond this power of the largest float would overflow when cubed
 
 
 class Survey(NamedTuple):
@@ -43,8 +54,9 @@ def survey(
     dim, dtype, size = len(centre), centre.dtype, -(-starts // 2)
     if lattice:
         key = jax.random.key(0)  # with a scan, nothing is left to the caller's luck
-    core = np.arange(size) < 0.75 * size  # these fill the range; the rest try other scales
+    core = np.arange(size) < CORE_SHARE * size
     ladder = np.linspace(0, 1, size - core.sum())
+    # The others span 10⁻³ to 10³ ranges in the first wave, and 5 to 160 widths in the second.
     zoom = np.concatenate([np.ones(core.sum()), 10 ** (6 * ladder - 3)]).astype(dtype)
     widths = np.concatenate([np.ones(core.sum()), 10 ** (1.5 * ladder + 0.7)]).astype(dtype)
 
@@ -93,13 +105,15 @@ def survey(
 
 def _calibrated(target: Target, z: Array, height: Array, factor: Array) -> Array:
     """Rescale each axis to the peak's real width. At a kink or a flat top, curvature misleads."""
-    reach = jnp.sqrt(jnp.maximum(1, 30 * target.noise(height)))
+    reach = jnp.sqrt(jnp.maximum(1, CLEAR_DROP * target.noise(height)))
 
     def body(state: tuple) -> tuple:
         count, active, factor = state
         sides = target.over(z[:, None] + reach * jnp.concatenate([factor, -factor], 1))
         drop = (height - sides.reshape(2, -1).mean(0)) / reach**2
-        change = jnp.where(jnp.abs(drop) < 0.1, 2, jnp.where(jnp.abs(drop) < 2, 1, 0.5))
+        change = jnp.where(
+            jnp.abs(drop) < LEAST_DROP, 2, jnp.where(jnp.abs(drop) < MOST_DROP, 1, 0.5)
+        )
         active &= (change != 1) & (count < MOST_STEPS)
         return count + 1, active, jnp.where(active, factor * change, factor)
 
@@ -115,12 +129,14 @@ def _distinct(target: Target, peaks: Peaks, room: int) -> tuple[Normals, Array]:
         z, height = peaks.z[:, best], peaks.height[best]
         factor = _calibrated(target, z, jnp.where(active, height, jnp.nan), peaks.factor[..., best])
         white = times(inverse(factor), peaks.z - z[:, None])
-        same = (total(white * white, 0) < 3) & (peaks.height < height + 1 + target.noise(height))
+        same = (total(white * white, 0) < SAME_PEAK) & (
+            peaks.height < height + 1 + target.noise(height)
+        )
         left = jnp.where(same | (jnp.arange(len(left)) == best), -jnp.inf, left)
         new = height + log_det(factor), z, factor
         place = active & (np.arange(room) == count)
         found = select(place, tuple(x[..., None] for x in new), found)
-        active &= (left.max() > found[0].max() - 12) & (count + 1 < room)
+        active &= (left.max() > found[0].max() - LIGHTEST) & (count + 1 < room)
         return count + 1, active, left, found
 
     found = (
@@ -135,7 +151,7 @@ def _distinct(target: Target, peaks: Peaks, room: int) -> tuple[Normals, Array]:
     modes = Normals(
         jax.nn.log_softmax(mass), z.T[order], jnp.moveaxis(factor, -1, 0)[order], target.bounds
     )
-    return modes, left.max() < mass[0] - 7
+    return modes, left.max() < mass[0] - NEGLIGIBLE
 
 
 def _heavy_tailed(target: Target, top: Array, factor: Array, radius: Array) -> Array:
@@ -145,13 +161,13 @@ def _heavy_tailed(target: Target, top: Array, factor: Array, radius: Array) -> A
     own = factor * (extent[:, None] / jnp.abs(factor)).min(0)
     oblique = extent[:, None] * points.rule(dim, 8 * dim, True).astype(top.dtype)
     rays = jnp.concatenate([jnp.diag(extent), -jnp.diag(extent), own, -own, oblique], 1)
-    near, far = target.over(top[:, None] + jnp.stack([1e3 * rays, 1e5 * rays]))
+    near, far = target.over(top[:, None] + jnp.stack([NEAR_TAIL * rays, FAR_TAIL * rays]))
     # A ridge must fall faster than 1/r, and an open cone faster than 1/r^D.
     power = np.where(np.arange(rays.shape[1]) < 4 * dim, 1, dim).astype(top.dtype)
-    slow = (far - near > -1.001 * math.log(100) * power) | (far == jnp.inf)
+    slow = (far - near > -TAIL_MARGIN * math.log(FAR_TAIL / NEAR_TAIL) * power) | (far == jnp.inf)
     return slow.any() | ran_away(extent)
 
 
 def ran_away(extent: Array) -> Array:
     """Whether these sizes are on their way to overflow."""
-    return ~(jnp.abs(extent) < float(jnp.finfo(extent.dtype).max) ** 0.35).all()
+    return ~(jnp.abs(extent) < float(jnp.finfo(extent.dtype).max) ** RUNAWAY).all()

@@ -1,13 +1,15 @@
-"""The density to be fitted, and the map that keeps actions in a box."""
+"""The target is the density to be fitted, and its bounds keep the actions in a box."""
 
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from softdp._arrays import Array, record, stored, total
+from softdp._backend.kernels import materialised, total
+from softdp._core.arrays import AnyArray
+from softdp._core.records import record
 
 LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 
@@ -19,8 +21,8 @@ class Bounds:
     A standard normal thus maps to the uniform distribution, which a tanh cannot represent.
     """
 
-    low: Array
-    high: Array
+    low: AnyArray  # [D]; like α, it stays on the host until the fit is called
+    high: AnyArray  # [D]
 
     def place(self, unit: Array) -> Array:
         """From [−1, 1] to the box."""
@@ -49,9 +51,9 @@ class Target:
     """exp((Q − level)/α). Its free coordinates z are the action, before any squashing."""
 
     q_fn: Callable[[Array], Array]
-    alpha: Array
+    alpha: AnyArray
     bounds: Bounds | None
-    level: Array  # Q at the best mode, taken off so that sums keep their digits
+    level: AnyArray  # Q at the best mode, taken off so that sums keep their digits
 
     def at_action(self, u: Array) -> Array:
         with jax.default_matmul_precision("highest"):
@@ -68,7 +70,7 @@ class Target:
         function = jax.vmap(self.at if free else self.at_action, 1)
         for _ in points.shape[:-2]:
             function = jax.vmap(function)
-        return stored(function(stored(points)))
+        return materialised(function(materialised(points)))
 
     def noise(self, height: Array | float = 0.0) -> Array:
         """The rounding error of a log-density of this size."""

@@ -1,1 +1,1 @@
-"""The solvers. Except at their entry points, they work on one block of lanes (see `_batch`)."""
+"""This folder holds the Bellman operator, the one driver, and its methods and criteria."""

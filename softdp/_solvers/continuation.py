@@ -1,4 +1,4 @@
-"""Many temperatures of one model: solve a few, predict the rest, and certify every lane.
+"""Continuation solves a few temperatures of a model, predicts the rest, and certifies every lane.
 
 The lanes are sorted by α. A coarse subset is solved cold, and then halved again and again, each
 lane starting from a polynomial in log α through solved neighbours. A prediction is only a start:
@@ -11,18 +11,26 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from softdp._arrays import Array, stored, take, total
-from softdp._batch import Group
-from softdp._formats.base import Kernel
-from softdp._solution import Status
-from softdp._solvers import discounted
-from softdp._solvers.block import Block
-from softdp._solvers.task import Plan, Result, Task
+from softdp._backend.blocks import Group
+from softdp._backend.kernels import materialised, take, total
+from softdp._core.status import CONVERGED, INVALID, PRECISION_LIMIT, RUNNING
+from softdp._solvers.bellman import BellmanOperator, Centred
+from softdp._solvers.criteria.discounted import Discounted, default_max_iter
+from softdp._solvers.methods.value_iteration import ValueIteration
+from softdp._solvers.task import Plan, Result, Settings
+from softdp._transitions.base import Kernel
 
 FEWEST = 48  # temperatures; below this, continuation has nothing to gain
-NEIGHBOURS = 12
-NODE_AIM = 1 / 4  # interpolation magnifies the errors of its nodes, so they are solved tighter
+NEIGHBOURS = 12  # nodes of a prediction; more would magnify their errors more than they help
+NODE_TIGHTENING = 1 / 4  # since those errors are magnified, nodes are solved tighter
+MOST_GAIN = 1000  # a polynomial that magnifies them more than this is dropped for one neighbour
+FIRST_SHARE = 4  # at most one lane in this many is solved cold
+FEWEST_BLOCKS, NARROWEST = 8, 16  # a block cannot learn from itself, but a narrow one is slow
+COLD_BACKUPS = 2000  # the cold start may cost as much as this many backups of a lane in a block
+
+Fields = tuple[BellmanOperator, Settings]
 
 
 @functools.lru_cache(maxsize=32)
@@ -34,7 +42,7 @@ def schedule(size: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     """
     places, neighbours, leaned_on = [], [], []
     nodes = np.zeros(0, int)
-    count = min(max(width, NEIGHBOURS + 1), size // 4)
+    count = min(max(width, NEIGHBOURS + 1), size // FIRST_SHARE)
     while len(nodes) < size:
         last = count >= size
         level = np.arange(size) if last else np.linspace(0, size - 1, count).round().astype(int)
@@ -66,57 +74,60 @@ def lagrange(alpha: Array, nodes: Array, usable: Array) -> Array:
     weights = jnp.where(used, jnp.where(others, x[None] / (x[None] - x[:, None]), 1).prod(1), 0)
     distance = jnp.where(usable, jnp.abs(nodes - alpha), jnp.inf)
     nearest = usable & (index == distance.argmin(0))
-    tame = (jnp.abs(weights).sum(0) < 1000) & used.any(0)
+    tame = (jnp.abs(weights).sum(0) < MOST_GAIN) & used.any(0)
     return jnp.where(tame, weights, nearest)
 
 
-def _cold_start(group: Group) -> Array:
-    """`init`, or else some value iteration at α = 0.
+def _cold_start(group: Group[Fields], plan: Plan) -> tuple[Array, Array]:
+    """`[S, 1]` values for the lanes without a solved neighbour, and the backups that they took.
 
-    News crosses the model once here, in one lane and without exponentials, instead of in every
-    lane of the first block.
+    With some value iteration at α = 0, news crosses the model once, in one lane and without
+    exponentials, instead of in every lane of the first block.
     """
-    task: Task = group.block(np.zeros(1, np.int32))
-    if task.init is not None:
-        return task.init
-    backups = 2000 * group.kernel.cost(group.width) / group.kernel.cost(1)
-    hard = task._replace(
-        alpha=jnp.zeros_like(task.alpha), tol=None, max_iter=np.full(1, max(backups, 1), np.int32)
+    operator, settings = group.block(np.zeros(1, np.int32))
+    operator = operator._replace(kernel=group.kernel, alpha=operator.zeros())
+    zero, cold, none = operator.zeros(), operator.zeros(1), np.zeros(1, np.int32)
+    if (
+        settings.warm_start is not None
+        or plan.solvers.eliminates
+        or "discounted" not in plan.criteria
+    ):
+        return cold if settings.warm_start is None else settings.warm_start, jnp.asarray(none)
+    leak, worthwhile = operator.leaks.least, group.kernel.cost(group.width) / group.kernel.cost(1)
+    max_iter = default_max_iter(leak) if settings.max_iter is None else settings.max_iter
+    max_iter = jnp.minimum(max_iter // 2, int(COLD_BACKUPS * worthwhile))
+    criterion = Discounted(operator, None, max_iter, contracts=True)
+    status = jnp.where((leak > 0) & (max_iter > 0), RUNNING, INVALID)
+    state = criterion.run(
+        [(ValueIteration(), None)], Centred(zero, cold, zero), jnp.asarray(none), status
     )
-    plan = Plan("value_iteration", False)
-    value = discounted.solve(Block(group.kernel, hard), plan, task.complement > 0).value
-    return jnp.where(jnp.isfinite(value), value, 0)
+    value = criterion.result(state).value
+    return jnp.where(jnp.isfinite(value), value, 0), state.iterations
 
 
-def solve(group: Group, solve_block: Callable[[Kernel, Task, Array], Result]) -> Result:
+def solve(
+    group: Group[Fields], plan: Plan, solve_block: Callable[[Kernel, Fields], Result]
+) -> Result:
     """Solve a group whose lanes differ only in α."""
-    task: Task = group.fields
-    alphas = jnp.broadcast_to(task.alpha, group.shape).ravel()
+    alphas = jnp.broadcast_to(group.fields[0].alpha, group.shape).ravel()
     order = jnp.argsort(alphas).astype(np.int32)
-    # A block cannot learn from itself, so there must be several.
-    places, neighbours, leaned_on = schedule(group.size, min(group.width, max(group.size // 8, 16)))
-
-    cold = _cold_start(group)
+    width = min(group.width, max(group.size // FEWEST_BLOCKS, NARROWEST))
+    places, neighbours, leaned_on = schedule(group.size, width)
+    cold, cold_backups = _cold_start(group, plan)
 
     def step(done: Result, lanes: Array, around: Array, is_node: Array) -> Result:
-        block: Task = group.block(lanes)
+        operator, settings = group.block(lanes)
         # A lane that has not been solved yet has made no backups.
-        usable = (take(done.iterations, around) > 0) & (
-            (take(done.status, around) == Status.CONVERGED)
-            | (take(done.status, around) == Status.PRECISION_LIMIT)
-        )
-        weights = lagrange(block.alpha, take(alphas, around), usable)[..., None]
+        status, solved = take(done.status, around), take(done.iterations, around) > 0
+        usable = solved & ((status == CONVERGED) | (status == PRECISION_LIMIT))
+        weights = lagrange(operator.alpha, take(alphas, around), usable)[..., None]
         values = jnp.where(weights != 0, weights * take(done.value, around), 0)
-        guess = stored(total(values, 0)).T
-        guess = jnp.where(usable.any(0), guess, cold)
-        aim = jnp.where(is_node, NODE_AIM, 1).astype(alphas.dtype)
-        return solve_block(group.kernel, block._replace(init=guess), aim)
+        settings = settings._replace(
+            warm_start=jnp.where(usable.any(0), materialised(total(values, 0)).T, cold),
+            spent=jnp.where(usable.any(0), 0, cold_backups),
+            tightening=jnp.where(is_node, NODE_TIGHTENING, 1).astype(alphas.dtype)[None],
+        )
+        return solve_block(group.kernel, (operator, settings))
 
-    states, actions = task.rewards.shape[-2:]
-    shapes = Result(
-        jax.ShapeDtypeStruct((states, 1), alphas.dtype),
-        jax.ShapeDtypeStruct((states, actions, 1), alphas.dtype),
-        jax.ShapeDtypeStruct((1,), alphas.dtype),
-        *[jax.ShapeDtypeStruct((1,), np.int32)] * 2,
-    )
+    shapes = jax.eval_shape(lambda: Result.unsolved(group.block(places[0, :1])[0], INVALID))
     return group.fill(step, shapes, take(order, places), take(order, neighbours), leaned_on)

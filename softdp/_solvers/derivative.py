@@ -1,38 +1,63 @@
-"""The one derivative rule: implicit differentiation of V = TV.
+"""The one derivative rule differentiates V = TV implicitly.
 
-A change in the model moves TV by some b at fixed V, and so moves V by (I − γP_π)⁻¹b. The rule is
-itself differentiable and transposable, which gives reverse mode and higher orders.
+A change in the model moves TV by some b at fixed V, and so moves V by (I − γP_π)⁻¹b. For the
+long-run average, it moves gain + bias − P_π bias by b. The rule is itself differentiable and
+transposable, which gives reverse mode and higher orders.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 
-from softdp import _soft
-from softdp._arrays import Array, lenient, total
-from softdp._batch import batch_of
-from softdp._formats.base import Kernel
+from softdp._backend.batching import batch_of
+from softdp._backend.kernels import total
+from softdp._core.arrays import lenient
+from softdp._core.derivatives import is_moving
+from softdp._core.precision import precision
 from softdp._solvers import engine
-from softdp._solvers.task import Equations, Plan, Result, Task, expected, future
+from softdp._solvers.bellman import BellmanOperator
+from softdp._solvers.task import Plan, Result, Settings
+
+TOL_SHARE, LOOSEST = 0.1, 1e-7  # a `tol` loosens the relative error to this share of it, or to this
+
+
+def linear_accuracy(settings: Settings, sizes: Array) -> tuple[Array, Array]:
+    """How well to solve a system whose answer will meet `[..., S]` numbers of these sizes."""
+    aim, one = precision(sizes.dtype).aim, jnp.ones((1,) * (sizes.ndim - 1), sizes.dtype)
+    if settings.tol is not None:
+        return jnp.maximum(aim, jnp.minimum(TOL_SHARE * settings.tol, LOOSEST)), one
+    assert settings.floors is not None
+    smallest = jnp.maximum(sizes.min(-1), settings.floors.smallest_reward)
+    return aim * one, lax.stop_gradient(jnp.maximum(sizes.max(-1) / smallest, 1))
+
+
+def discounted_next_value(operator: BellmanOperator, value: Array) -> Array:
+    """γ(1 − exit_prob) PV over a batch: `[..., S]` to `[..., S, A]`."""
+    return operator.by_lane(
+        lambda own, v: own.continuation * own.kernel.expected_next_value(v), value
+    )
 
 
 def invert(
-    kernel: Kernel, task: Task, policy: Array, rhs: Array, *, transposed: bool, callbacks: bool
+    plan: Plan,
+    operator: BellmanOperator,
+    policy: Array,
+    rhs: Array,
+    accuracy: tuple[Array, Array],
+    transposed: bool = False,
 ) -> Array:
     """(I − γP_π)⁻¹ rhs or its transpose over a batch, differentiable in every argument."""
-    rank, leak = rhs.ndim - 1, task.leak()
-    equations = Equations(policy, leak, task.tol)
-    rhs = jnp.broadcast_to(rhs, (*batch_of((kernel, equations, rhs), rank), rhs.shape[-1]))
+    rank = rhs.ndim - 1
+    rhs = jnp.broadcast_to(rhs, (*batch_of((operator, policy, rhs, accuracy), rank), rhs.shape[-1]))
 
     @lenient
     def system(x: Array) -> Array:
-        return x - total(policy * (1 - leak) * expected(kernel, x), rank + 1)
+        gain = x.mean(-1, keepdims=True) if "average" in plan.criteria else 0
+        return x + gain - total(policy * discounted_next_value(operator, x), rank + 1)
 
     def matvec(x: Array) -> Array:
         # Going through JAX's derivatives marks the loops in a kernel as linear, so that they
@@ -42,59 +67,57 @@ def invert(
         return jax.linearize(system, jnp.zeros_like(x))[1](x)
 
     def solver(flipped: bool) -> Callable:
-        return lambda _, b: engine.solve_linear(kernel, equations, b, flipped, callbacks)
+        return lambda _, b: engine.solve_linear(plan, operator, policy, b, accuracy, flipped)
 
     return lax.custom_linear_solve(matvec, rhs, solver(transposed), solver(not transposed))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def fixed_point(plan: Plan, kernel: Kernel, task: Task) -> Result:
-    """`engine.solve`, with derivatives of `value` and `gap`."""
-    return engine.solve(plan, kernel, task)
+def fixed_point(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
+    """`engine.solve`, with derivatives of `value`, `advantage` and `gain`."""
+    return engine.solve(plan, operator, settings)
 
 
-def _tangent(function: Callable, primals: Any, tangents: Any) -> Array:
-    """The JVP of `function(*primals)`, with no work spent on the arguments that do not move."""
-    leaves, tree = jax.tree.flatten(primals)
-    moving = {
-        place: tangent
-        for place, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
-    }
+def _tangent(function: Callable, primal: BellmanOperator, tangent: BellmanOperator) -> Array:
+    """The JVP of `function(primal)`, with no work spent on the leaves that do not move."""
+    leaves, tree = jax.tree.flatten(primal)
+    moving = {i: x for i, x in enumerate(jax.tree.leaves(tangent)) if is_moving(x)}
 
     def of_moving(changed: dict[int, Array]) -> Array:
-        return function(
-            *jax.tree.unflatten(tree, [changed.get(i, x) for i, x in enumerate(leaves)])
-        )
+        return function(jax.tree.unflatten(tree, [changed.get(i, x) for i, x in enumerate(leaves)]))
 
-    return jax.jvp(of_moving, ({place: leaves[place] for place in moving},), (moving,))[1]
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
 @lenient
 def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Result, Result]:
-    kernel, task = primals
-    result = fixed_point(plan, kernel, task)
+    operator, settings = primals
+    result, regulariser = fixed_point(plan, operator, settings), operator.regulariser
     value = jnp.where(jnp.isfinite(result.value), result.value, 0)
-    axis = value.ndim
-    policy = _soft.greedy(result.gap, task.alpha[..., None, None], task.log_weights, axis)
-    live = True if task.terminal is None else ~task.terminal
+    axis, alpha = value.ndim, operator.alpha[..., None, None]
+    policy = regulariser.policy(result.advantage, alpha, operator.log_weights, axis)
+    live = jnp.asarray(True if operator.terminal is None else ~operator.terminal)
 
-    def q_values(kernel: Kernel, task: Task) -> Array:
-        return task.rewards + future(kernel, task, value)
+    def bonus(own: BellmanOperator) -> Array:
+        return own.alpha[..., None] * regulariser.bonus(policy, own.log_weights, axis)
 
-    def bonus(_: Kernel, task: Task) -> Array:
-        return task.alpha[..., None] * _soft.entropy(policy, task.log_weights, axis)
-
-    direct = _tangent(q_values, primals, tangents)
+    q = _tangent(
+        lambda own: own.by_lane(BellmanOperator.action_values, value), operator, tangents[0]
+    )
     # The greedy policy is a maximiser, so its own change does not move the backup.
-    push = jnp.where(live, total(policy * direct, axis) + _tangent(bonus, primals, tangents), 0)
-    callbacks = plan.method != "value_iteration"
-    moved = invert(kernel, task, policy, push, transposed=False, callbacks=callbacks)
-    moved = jnp.where(live, moved, 0)
-    gap = direct + (1 - task.leak()) * expected(kernel, moved) - moved[..., None]
-    gap = jnp.where((result.gap > -jnp.inf) & jnp.asarray(live)[..., None], gap, 0)
-    still = np.zeros(result.status.shape, jax.dtypes.float0)
-    return result, Result(moved, gap, jnp.zeros_like(result.error_bound), still, still)
+    push = jnp.where(live, total(policy * q, axis) + _tangent(bonus, operator, tangents[0]), 0)
+    sized = live & (result.gain is None)  # a bias has no size of its own
+    sizes = jnp.where(sized, jnp.abs(value), jnp.abs(value).max(-1, keepdims=True))
+    moved = jnp.where(
+        live, invert(plan, operator, policy, push, linear_accuracy(settings, sizes)), 0
+    )
+    advantage, gain = q + discounted_next_value(operator, moved) - moved[..., None], None
+    if result.gain is not None:  # the bias is known up to a constant, and its mean carries the gain
+        gain = moved.mean(-1)
+        advantage -= gain[..., None, None]
+    advantage = jnp.where((result.advantage > -jnp.inf) & live[..., None], advantage, 0)
+    still = zero_from_primal(result, symbolic_zeros=True)
+    return result, still._replace(value=moved, advantage=advantage, gain=gain)
 
 
 fixed_point.defjvp(_fixed_point_jvp, symbolic_zeros=True)

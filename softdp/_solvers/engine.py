@@ -1,108 +1,173 @@
-"""The solvers' entry points, over broadcast batches: every leaf leads with the same batch axes."""
+"""These are the solvers' entry points. They cut a batch into blocks, and pick what runs on each.
+
+Every leaf of their arguments and results leads with the same number of batch axes.
+"""
 
 import functools
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from softdp._arrays import Array, stored, total
-from softdp._batch import Group, absorbs_vmap, batch_of, map_groups
-from softdp._formats.base import Kernel, Policy
-from softdp._loops import select, when
-from softdp._solvers import average, continuation, discounted, episodic, horizon, linear
-from softdp._solvers.block import Block, evenly_leaking
-from softdp._solvers.krylov import norm
-from softdp._solvers.task import Equations, Plan, Result, Task
+from softdp._backend.batching import absorbs_vmap, batch_of, nbytes
+from softdp._backend.blocks import Group, map_groups
+from softdp._backend.kernels import materialised, total
+from softdp._backend.profile import profile
+from softdp._core.arrays import Shape
+from softdp._core.loops import select, when
+from softdp._core.status import INVALID, RUNNING
+from softdp._linear.elimination import by_inverse
+from softdp._linear.refinement import Equations, solve_by_state
+from softdp._linear.system import Solvers
+from softdp._solvers import continuation, horizon
+from softdp._solvers.bellman import BellmanOperator, Leaks
+from softdp._solvers.criteria import average, discounted
+from softdp._solvers.criteria import total as total_reward
+from softdp._solvers.methods.adaptive import Adaptive
+from softdp._solvers.methods.modified import ModifiedPolicyIteration
+from softdp._solvers.methods.policy_iteration import PolicyIteration
+from softdp._solvers.methods.value_iteration import ValueIteration
+from softdp._solvers.task import Plan, Result, Settings
+from softdp._transitions.base import Kernel
+
+T = TypeVar("T")
+
+METHODS = ("auto", "value_iteration", "policy_iteration")
+FOLLOW_ALPHA = ("alpha", "fixed_error", "valid", "floors")  # all else is fixed on a swept axis
 
 
-def lane_bytes(pairs: Array) -> int:
-    return math.prod(pairs.shape[-2:]) * pairs.dtype.itemsize
+def _stages(plan: Plan) -> discounted.Stages:
+    """The methods that a plan stands for."""
+    if plan.method == "value_iteration":
+        return [(ValueIteration(), None)]
+    if plan.method == "policy_iteration" or (plan.solvers.eliminates and not plan.sweeps_first):
+        return [(PolicyIteration(plan.solvers), None)]
+    modified = ModifiedPolicyIteration(plan.solvers)
+    if plan.solvers.eliminates:
+        return [(modified, None)]
+    return [*[(modified, modified.most_steps)] * plan.sweeps_first, (Adaptive(plan.solvers), None)]
 
 
-def _solve_block(plan: Plan, kernel: Kernel, task: Task, aim: Array | float = 1.0) -> Result:
-    block = Block(kernel, task)
-    valid, undiscounted = block.per_lane(task.valid, bool), task.complement == 0
-    result = discounted.solve(block, plan, valid & ~undiscounted, aim)
-    if not plan.undiscounted:
-        return result
-    wanted, callbacks = valid & undiscounted, plan.method != "value_iteration"
-    return when(
-        wanted, lambda old: select(wanted, episodic.solve(block, wanted, callbacks), old), result
-    )
+def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
+    """Solve each lane under its criterion."""
+    spent = 0 if settings.spent is None else settings.spent
+
+    def under(criterion: str, wanted: Array) -> Result:
+        start = Result.unsolved(operator, jnp.where(wanted, RUNNING, INVALID), spent)
+        if criterion == "total":
+            return total_reward.solve(operator, settings, start, PolicyIteration(plan.solvers))
+        if criterion == "average":
+            return average.solve(operator, settings, start, _stages(plan))
+        contracts = plan.method == "value_iteration"
+        return discounted.solve(operator, settings, start, _stages(plan), contracts)
+
+    if len(plan.criteria) == 1:
+        return under(plan.criteria[0], settings.valid)
+    endless = settings.valid & (operator.one_minus_discount == 0)
+    result = under("discounted", settings.valid & ~endless)
+    return when(endless, lambda old: select(endless, under("total", endless), old), result)
 
 
-def solve(plan: Plan, kernel: Kernel, task: Task) -> Result:
+def _on_block(function: Callable[..., T]) -> Callable[[Kernel, tuple], T]:
+    """Adapt a function of an operator and further arguments to the form that a `Group` calls."""
+
+    def call(kernel: Kernel, fields: tuple) -> T:
+        lanes = max(x.shape[-1] for x in jax.tree.leaves(fields))
+        operator, *others = fields
+        chex.assert_shape(operator.rewards, (None, None, {1, lanes}))
+        spread = functools.partial(jnp.broadcast_to, shape=lanes)
+        alpha, leaks = jax.tree.map(spread, (operator.alpha, operator.leaks))
+        return function(operator._replace(kernel=kernel, alpha=alpha, leaks=leaks), *others)
+
+    return call
+
+
+def _map_blocks(function: Callable[..., T], operator: BellmanOperator, *others: object) -> T:
+    return _map_groups(lambda group: group.run(_on_block(function)), operator, others)
+
+
+def _map_groups(
+    run: Callable[[Group], T], operator: BellmanOperator, others: tuple, inner: Shape | None = None
+) -> T:
+    fields, rank = (operator.without_kernel(), *others), operator.alpha.ndim
+    return map_groups(run, operator.kernel, fields, rank, nbytes(operator.rewards, rank), inner)
+
+
+def _fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
+    """The plan with the linear solvers, and the start, that suit the size of this batch."""
+    device, rank, states = profile(), operator.alpha.ndim, operator.rewards.shape[-2]
+    work = math.prod(batch_of((operator, others), rank)) * states**3
+    small = states <= device.most_eliminated and work <= device.most_elimination_work
+    if small or states <= device.always_eliminate:
+        sweeps_first = states > device.always_eliminate and work > device.free_elimination_work
+        return plan._replace(solvers=Solvers(True, False), sweeps_first=sweeps_first)
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), operator.kernel)
+    many = math.prod(batch_of(operator.kernel, rank)) >= device.lean_models
+    solvers = Solvers(False, callbacks=plan.method != "value_iteration")
+    return plan._replace(solvers=solvers, sweeps_first=many and one.cost(1) < device.lean_backup)
+
+
+def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
     """The fixed point of every lane."""
 
     @absorbs_vmap
-    def batched(kernel: Kernel, task: Task) -> Result:
+    def batched(operator: BellmanOperator, settings: Settings) -> Result:
         # If the model is a constant of the caller's program, XLA would spend long folding it.
-        kernel, task = stored((kernel, task))
-        rank, size = task.alpha.ndim, lane_bytes(task.rewards)
-        models = math.prod(batch_of(kernel, rank))
-        solve_block = functools.partial(_solve_block, plan._replace(models=models))
-        others = batch_of((kernel, task._replace(alpha=None, valid=None)), rank)
-        swept = tuple(axis for axis in range(rank) if others[axis] == 1)
-        if math.prod(task.alpha.shape[axis] for axis in swept) >= continuation.FEWEST:
-            sweep = functools.partial(continuation.solve, solve_block=solve_block)
-            return map_groups(sweep, kernel, task, rank, size, swept)
-        return map_groups(lambda group: group.run(solve_block), kernel, task, rank, size)
+        operator, settings = materialised((operator, settings))
+        rank, own = operator.alpha.ndim, _fitted(plan, operator, settings)
+        solve_block = functools.partial(_solve_block, own)
 
-    return batched(kernel, task)
+        fields = (operator._asdict() | settings._asdict()).items()
+        fixed = batch_of([x for name, x in fields if name not in FOLLOW_ALPHA], rank)
+        swept = tuple(axis for axis in range(rank) if fixed[axis] == 1)
+        temperatures = math.prod(operator.alpha.shape[axis] for axis in swept)
+        if temperatures < continuation.FEWEST or "average" in plan.criteria:
+            return _map_blocks(solve_block, operator, settings)
+        run = functools.partial(continuation.solve, plan=own, solve_block=_on_block(solve_block))
+        return _map_groups(run, operator, (settings,), swept)
 
-
-def solve_horizon(kernel: Kernel, task: Task, steps: int, policy: Array | None) -> Result:
-    """Backward induction, optimal or under a `[..., T or 1, S, A]` policy."""
-
-    def solve_block(kernel: Kernel, fields: tuple[Task, Array | None]) -> Result:
-        return horizon.solve(Block(kernel, fields[0], fields[1]), steps, fields[1])
-
-    def run(group: Group) -> Result:
-        return group.run(solve_block)
-
-    return map_groups(run, kernel, (task, policy), task.alpha.ndim, lane_bytes(task.rewards))
+    return batched(operator, settings)
 
 
-def solve_average(kernel: Kernel, task: Task) -> average.Average:
-    """The gain and bias of every lane."""
-
-    @absorbs_vmap
-    def batched(kernel: Kernel, task: Task) -> average.Average:
-        rank, size = task.alpha.ndim, lane_bytes(task.rewards)
-        return map_groups(
-            lambda group: group.run(average.solve), *stored((kernel, task)), rank, size
-        )
-
-    return batched(kernel, task)
+def solve_horizon(
+    operator: BellmanOperator, settings: Settings, steps: int, policy: Array | None
+) -> tuple[Result, Array]:
+    """Backward induction, optimal or under a `[..., T or 1, S, A]` policy. It also gives Q."""
+    return _map_blocks(functools.partial(horizon.solve, steps), operator, settings, policy)
 
 
 def solve_linear(
-    kernel: Kernel, equations: Equations, rhs: Array, transposed: bool, callbacks: bool
+    plan: Plan,
+    operator: BellmanOperator,
+    policy: Array,
+    rhs: Array,
+    accuracy: tuple[Array, Array],
+    transposed: bool,
 ) -> Array:
-    """x with (I − γP_π)x = rhs, or the transpose. A lane that fails its check is NaN."""
+    """`[..., S]` with (I − γP_π)x = rhs, or its transpose. A lane that fails its check is NaN.
 
-    def solve_block(kernel: Kernel, fields: tuple[Equations, Array]) -> Array:
-        (policy, leak, tol), rhs = fields
-        lanes = max(x.shape[-1] for x in jax.tree.leaves(fields))
-        rhs = jnp.broadcast_to(rhs, (len(rhs), lanes))
-        leaks = total(policy * leak, 1) + jnp.zeros_like(rhs)
-        least = leaks.min(0)
-        weights = Policy.of(policy * (1 - leak) + jnp.zeros(lanes, rhs.dtype))
-        even = evenly_leaking(least, leaks.max(0))
-        system = linear.System(
-            kernel, weights, rhs, even, transposed=transposed, callbacks=callbacks
-        )
-        size = norm(rhs)
-        wanted = (size > 0) & jnp.isfinite(size + least)
-        effort = linear.no_effort(kernel, len(rhs), least)
-        x, solved, _ = linear.solve_checked(system, rhs, least, wanted, effort, tol)
-        return jnp.where(solved, x, jnp.where((rhs == 0).all(0), 0, jnp.nan))
+    `accuracy` is the relative error and the dynamic range of `solve_by_state`.
+    """
+    averages = "average" in plan.criteria
+
+    def solve_block(
+        solvers: Solvers, own: BellmanOperator, policy: Array, rhs: Array, accuracy: tuple
+    ) -> Array:
+        leak = total(policy * own.leak, 1) + own.zeros(1)
+        weights, rhs = policy * own.continuation + own.zeros(), rhs + own.zeros()
+        if solvers.eliminates and not averages:
+            return by_inverse(own.kernel, weights, leak, rhs, transposed)
+        leaks = own.leaks if own.exit_prob is None else Leaks.between(leak.min(0), leak.max(0))
+        equations = Equations(weights, leak, leaks.uniform | averages, rhs, *accuracy)
+        return solve_by_state(own.kernel, equations, solvers, transposed)
 
     @absorbs_vmap
-    def batched(kernel: Kernel, fields: tuple[Equations, Array]) -> Array:
-        kernel, fields = stored((kernel, fields))
-        rank, size = fields[1].ndim - 1, lane_bytes(fields[0].policy)
-        return map_groups(lambda group: group.run(solve_block), kernel, fields, rank, size)
+    def batched(*arguments: BellmanOperator) -> Array:
+        solvers = _fitted(plan, *arguments).solvers
+        return _map_blocks(functools.partial(solve_block, solvers), *materialised(arguments))
 
-    return batched(kernel, (equations, rhs))
+    return batched(operator, policy, rhs, accuracy)

@@ -1,55 +1,92 @@
-"""A finite horizon: backward induction, differentiated by JAX itself."""
+"""A finite horizon is a scan of backups, which JAX differentiates by itself."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from softdp import _soft
-from softdp._arrays import Array
-from softdp._solution import Status
-from softdp._solvers.block import Block, Iterate
-from softdp._solvers.krylov import norm
-from softdp._solvers.task import Result
+from softdp._backend.kernels import max_norm
+from softdp._core.precision import precision
+from softdp._core.status import (
+    CONVERGED,
+    DIVERGED,
+    INVALID,
+    MAX_ITER,
+    PRECISION_LIMIT,
+    first_that_holds,
+)
+from softdp._regularisers.base import expectation
+from softdp._solvers.bellman import TYPICAL_ROUNDINGS, VALUE_ROUNDINGS, BellmanOperator, Centred
+from softdp._solvers.certificate import within
+from softdp._solvers.task import Result, Settings
+from softdp._transitions.base import common_part
+
+SLOW_LEAK = 0.5  # up to here a step keeps most of the future, so an offset is worth keeping apart
 
 
-def solve(block: Block, horizon: int, policy: Array | None) -> Result:
-    """Optimal values, or those of a `[T or 1, S, A, L]` policy. Time is the results' first axis."""
-    task, zero = block.task, block.zeros()
+def solve(
+    horizon: int, operator: BellmanOperator, settings: Settings, policy: Array | None
+) -> tuple[Result, Array]:
+    """Optimal values, or those of a `[T or 1, S, A, L]` policy, and Q. Time is their first axis."""
+    zero, leaks, final = operator.zeros(), operator.leaks, settings.warm_start
+    roundoff, actions = precision(zero.dtype).roundoff, operator.rewards.shape[1]
 
-    def step(state: tuple[Iterate, Array], time: Array) -> tuple[tuple[Iterate, Array], tuple]:
-        at, error = state
-        ahead = block.ahead(at.rest)
-        advantage = block.advantage(at, ahead)
-        if policy is not None:
-            now = policy[jnp.minimum(time, len(policy) - 1)]
-            residual = _soft.policy_value(now, advantage, task.alpha, task.log_weights, 1)
-            size = (1 + block.actions / 4) * norm(_soft.expectation(now, jnp.abs(advantage), 1))
+    @jax.custom_jvp
+    def maximum(operator: BellmanOperator, q: Array) -> Array:
+        return operator.with_maximum(lambda maximum: maximum(q))
+
+    # Even at α = 0, the derivative in α is that of the regularised maximum.
+    maximum.defjvp(lambda primals, tangents: jax.jvp(BellmanOperator.maximum, primals, tangents))
+
+    def centred(offset: Array, rest: Array) -> Centred:
+        """The offset is never larger than the smallest value, which it would otherwise blur."""
+        common = jnp.where(leaks.most <= SLOW_LEAK, common_part(offset + rest), 0)
+        rest -= common - offset
+        return Centred(common, rest, lax.stop_gradient(max_norm(rest)))
+
+    def step(state: tuple[Centred, Array, Array], time: Array) -> tuple[tuple, tuple]:
+        after, lost, error = state  # `lost` marks the values of −inf
+        expected = operator.kernel.expected_next_value(after.rest)
+        slow = expected + (operator.rewards - operator.leak * (expected + after.offset))
+        fast = operator.rewards + operator.continuation * expected  # the offset is then 0
+        q = jnp.where(operator.leak <= SLOW_LEAK, slow, fast)
+        shown = q = q if final is None else operator.forbid_reaching(lost, q)
+        now = None if policy is None else policy[jnp.minimum(time, len(policy) - 1)]
+        if final is not None:
+            lost = (q == -jnp.inf).all(1) if now is None else ((q == -jnp.inf) & (now > 0)).any(1)
+            q = jnp.where(lost[:, None] & operator.allowed, 0, q)
+        if now is None:
+            rest = maximum(operator.without_kernel(), q)
+            size = max_norm(rest)
         else:
-            if task.log_weights is None:
-                residual = block.residual(at, ahead)
-            else:  # even at α = 0, the weights are part of the derivative in α
-                residual = block.soft_max(advantage)
-            size = norm(residual)
-        new = Iterate.centred(at.offset, at.rest + residual)
-        stored = 3 * new.radius + size + 6 * block.most_leak * at.magnitude()
-        error = (1 - block.least_leak) * error + block.rounding(at.radius, size)
-        error = lax.stop_gradient(error + block.roundoff * stored)
-        tie = 2 * block.noise(at, size) if policy is None else -jnp.inf
-        value, gap = block.finish(new.offset + new.rest, advantage - residual[:, None], tie)
-        return (new, error), (value, gap, error + 2 * block.roundoff * new.magnitude())
+            rest = operator.regulariser.policy_value(
+                now, q, operator.alpha, operator.log_weights, 1
+            )
+            size = (1 + actions / TYPICAL_ROUNDINGS) * max_norm(expectation(now, jnp.abs(q), 1))
 
-    last = Iterate.centred(
-        zero, block.zeros(block.states) + (0 if task.init is None else task.init)
+        new = centred(after.offset, jnp.where(lost, 0, rest))
+        moved = new.radius + jnp.abs(new.offset - after.offset) + leaks.most * after.magnitude()
+        error = (1 - leaks.least) * error + operator.rounding(after.radius, size)
+        error = lax.stop_gradient(error + VALUE_ROUNDINGS * operator.roundoff * moved)
+        sizes = jnp.abs(operator.rewards) + operator.continuation * jnp.abs(expected)
+        tie = 2 * TYPICAL_ROUNDINGS * roundoff * (sizes + operator.leak * jnp.abs(after.offset))
+        value = jnp.where(lost, -jnp.inf, new.offset + new.rest)
+        value, advantage = operator.finish(value, q - rest[:, None], tie)
+        bound = error + 2 * operator.roundoff * new.magnitude()
+        return (new, lost, error), (value, advantage, after.offset + shown, bound)
+
+    values = operator.zeros(1) + (0 if final is None else final)
+    last = centred(zero, jnp.where(values == -jnp.inf, 0, values))
+    state = last, values == -jnp.inf, lax.stop_gradient(3 * operator.roundoff * last.magnitude())
+    times = jnp.arange(horizon)
+    value, advantage, q, bounds = lax.scan(jax.checkpoint(step), state, times, reverse=True)[1]
+    # The sum of the errors is itself rounded, a few times a step.
+    bound = lax.stop_gradient(bounds.max(0)) * (1 + TYPICAL_ROUNDINGS * horizon * roundoff)
+    status = first_that_holds(
+        (~settings.valid, INVALID),
+        (~jnp.isfinite(bound), DIVERGED),
+        (zero > 0 if settings.max_iter is None else settings.max_iter < horizon, MAX_ITER),
+        (zero > 0 if settings.tol is None else bound > within(settings.tol), PRECISION_LIMIT),
+        otherwise=CONVERGED,
     )
-    state = (last, 3 * block.roundoff * last.magnitude())
-    value, gap, errors = lax.scan(jax.checkpoint(step), state, jnp.arange(horizon), reverse=True)[1]
-    # The sum of the errors is itself rounded, once a step.
-    bound = lax.stop_gradient(errors.max(0)) * (1 + 4 * horizon * block.roundoff)
-    status = block.per_lane(Status.CONVERGED, np.int32)
-    if task.tol is not None:
-        status = jnp.where(bound > task.tol, np.int32(Status.PRECISION_LIMIT), status)
-    status = jnp.where(jnp.isfinite(bound), status, np.int32(Status.DIVERGED))
-    status = jnp.where(task.valid, status, np.int32(Status.INVALID))
     bound = jnp.where(jnp.isfinite(bound), bound, jnp.inf)
-    return Result(value, gap, bound, block.per_lane(horizon, np.int32), status)
+    return Result(value, advantage, bound, jnp.full_like(status, horizon), status), q

@@ -1,86 +1,57 @@
-"""What the solvers are given, and what they give back."""
+"""These records say what a solver is asked to do, and what it gives back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
-from softdp._arrays import Array
-from softdp._batch import broadcast_map
-from softdp._formats.base import Kernel
-from softdp._parts import Parts
+from softdp._linear.system import Solvers
+from softdp._solvers.bellman import BellmanOperator
 
 
 class Plan(NamedTuple):
-    """What is fixed when a solve is compiled."""
+    """What is fixed when a solve is compiled, so that a program holds only what can run."""
 
     method: str
-    undiscounted: bool  # some lane may have γ = 1
-    models: int = 1  # different kernels in the batch
+    criteria: tuple[str, ...]  # those that some lane may need: "discounted", "total" or "average"
+    solvers: Solvers = Solvers(eliminates=False, callbacks=False)  # the engine sets the last two
+    sweeps_first: bool = False
 
 
-class Task(NamedTuple):
-    """Everything about a lane but its kernel. The shapes leave out the batch or lane axes."""
+class Floors(NamedTuple):
+    """What the rewards say about the least that a state's own scale can be."""
 
-    rewards: Array  # [S, A]
-    complement: Array
-    exit_prob: Array | None  # [S, A]
-    terminal: Array | None  # [S]
-    log_weights: Array | None  # [S, A]
-    roundings: Array
+    smallest_reward: Array  # that is not 0
+    least_step: Array  # every step collects at least this |reward|
+
+
+class Settings(NamedTuple):
+    """What each lane asks of its solver. The shapes leave out the batch or lane axes."""
+
     valid: Array
-    alpha: Array
+    floors: Floors | None  # where the default accuracy may apply
     tol: Array | None = None
     max_iter: Array | None = None
-    init: Array | None = None  # [S]; with a horizon, the final value
-    reward_error: Array | None = None  # how far `rewards` may be off, beyond one rounding
-
-    @staticmethod
-    def of(parts: Parts, alpha: Array, **options: Any) -> "Task":
-        """The task of solving a model. All arguments have the same number of batch axes."""
-        # The value comes from the exact complement, the derivative from the discount.
-        moved = parts.discount - lax.stop_gradient(parts.discount)
-        complement = lax.stop_gradient(parts.complement) - moved
-        valid = parts.valid & options.pop("valid", True)
-        return Task(
-            parts.rewards, complement, parts.exit_prob, parts.terminal, parts.log_weights,
-            parts.roundings, valid, alpha, **options,
-        )  # fmt: skip
-
-    def leak(self) -> Array:
-        """1 − γ(1 − exit_prob), with batch axes leading and two more for state and action."""
-        return leak_of(self.complement[..., None, None], self.exit_prob)
-
-
-class Equations(NamedTuple):
-    """The matrix I − γP_π of a lane, apart from its kernel."""
-
-    policy: Array  # [S, A]
-    leak: Array  # [S, A] or [1, 1]
-    tol: Array | None
+    warm_start: Array | None = None  # [S]; with a horizon, the final value
+    spent: Array | None = None  # backups that went into the warm start
+    tightening: Array | None = None  # aim for this share of the tolerance, if a step is needed
 
 
 class Result(NamedTuple):
-    value: Array  # [S]
-    gap: Array  # [S, A]: Q − V
+    """The answer of each lane."""
+
+    value: Array  # [S]; for the long-run average, the bias
+    advantage: Array  # [S, A]: Q − V
     error_bound: Array
     iterations: Array
     status: Array
+    gain: Array | None = None  # for the long-run average
 
-
-def leak_of(complement: Array, exit_prob: Array | None) -> Array:
-    """The share of the future that one step loses, to discounting and to the episode's end."""
-    return complement if exit_prob is None else complement + (1 - complement) * exit_prob
-
-
-def expected(kernel: Kernel, value: Array) -> Array:
-    """`[..., S]` to `[..., S, A]` over a broadcast batch; both have the same batch rank."""
-    rank = value.ndim - 1
-    return broadcast_map(lambda k, v: k.expected(v[:, None])[..., 0], rank, kernel, value)
-
-
-def future(kernel: Kernel, task: Task, value: Array) -> Array:
-    """γ Σ P(s'|s, a) V(s'), over a batch. A common offset in V costs no accuracy."""
-    level = lax.stop_gradient(jnp.mean(value, -1, keepdims=True))
-    ahead = expected(kernel, value - level) + level[..., None]
-    return ahead - task.leak() * ahead
+    @staticmethod
+    def unsolved(operator: BellmanOperator, status: ArrayLike, spent: ArrayLike = 0) -> "Result":
+        """The result of a block before any work."""
+        zero = operator.zeros()
+        counts = (jnp.broadcast_to(x, zero.shape).astype(np.int32) for x in (spent, status))
+        return Result(operator.zeros(1), operator.zeros(2), zero + jnp.inf, *counts)

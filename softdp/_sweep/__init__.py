@@ -1,4 +1,4 @@
-"""`sweep`: a labelled grid of solves, in chunks, on every device, and resumable."""
+"""`sweep` solves a labelled grid of models in chunks, on every device, and can be resumed."""
 
 import contextlib
 import functools
@@ -14,19 +14,21 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from softdp import __version__
-from softdp._arrays import lenient
-from softdp._checks import count, require_memory
-from softdp._mdp import MDP
-from softdp._solution import Status
-from softdp._solve import lane_options
+from softdp._api.options import lane_options
+from softdp._core.arrays import lenient
+from softdp._core.checks import count
+from softdp._core.memory import require_memory
+from softdp._core.status import Status
+from softdp._core.version import __version__
+from softdp._model.mdp import MDP
 from softdp._sweep import fingerprint, hosts, reading
 from softdp._sweep import store as disk
 from softdp._sweep.arrays import Chunks
 from softdp._sweep.chunks import chunk_shape, solve_chunk
-from softdp._sweep.grid import PENDING, Grid, Region
+from softdp._sweep.grid import PENDING, Axis, Grid, Region, untraced
 
 PARITIES_IN_MEMORY = 2**24  # bytes; those of a larger fingerprint wait in a temporary file
 
@@ -35,15 +37,15 @@ PARITIES_IN_MEMORY = 2**24  # bytes; those of a larger fingerprint wait in a tem
 def sweep(
     model: MDP | Callable[..., MDP],
     *,
-    alpha: Any,
-    discount: Any = None,
+    alpha: ArrayLike,
+    discount: ArrayLike | None = None,
     tol: float | None = None,
     fields: Iterable[str] = (),
     store: str | os.PathLike | None = None,
     max_iter: int | None = None,
     chunk: int | None = None,
     progress: bool | None = None,
-    **axes: Any,
+    **axes: Axis,
 ) -> xr.Dataset:
     """Solve every combination of temperatures, discounts and arguments of a model function.
 
@@ -64,7 +66,9 @@ def sweep(
 
     Raises:
         ValueError: for bad input, or a store that holds anything else, which is left untouched.
+        TypeError: under `jit`, `vmap` or a derivative; `solve` works there.
     """
+    untraced((model, alpha, discount, tol, max_iter, chunk, axes))
     grid = Grid(model, alpha, discount, fields, axes)
     if tol is not None and np.ndim(tol):
         raise ValueError("tol must be one number")

@@ -1,4 +1,4 @@
-"""Stores of release 0.1, whose fingerprint cannot be recomputed. They are known by their numbers.
+"""A store of release 0.1 is known by its numbers, because its fingerprint cannot be recomputed.
 
 One backup of a stored lane under the offered model has three outcomes. If it moves the values by
 more than the stored bound allows, the model is another one. If it shows them to be as accurate as
@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 from scipy.special import xlogy
 
-from softdp._mdp import MDP
-from softdp._solve import solve
-from softdp._steps import q_values, soft_value
+from softdp._api.solve import solve
+from softdp._api.steps import q_values, soft_value
+from softdp._core.precision import precision
+from softdp._model.mdp import MDP
 from softdp._sweep import arrays
 from softdp._sweep.arrays import Chunks
 from softdp._sweep.grid import Grid
 
-ACCURACY = {"float32": 1e-4, "float64": 1e-9}  # what `tol=None` promises, of a state's own scale
 ROUNDINGS = 16  # that the stored numbers and the backup which checks them may add
 # A backup of values within ε of the truth moves them by 2ε at most. Q and the policy were taken
 # one iterate before the values, and get as much again.
@@ -64,6 +64,8 @@ def kept(chunks: Chunks, grid: Grid, tol: float | None) -> np.ndarray:
     names = ("error_bound", "value", "start_value", *grid.fields)
     for point in grid.points():
         mdp = grid.model(point)
+        if mdp.final_value is not None:  # release 0.1 took only finite ones
+            _require(np.isfinite(mdp.final_value))
         for region in grid.regions(point, chunks.chunk):
             index = chunks.index(region)
             stored = {name: x for name in names if (x := chunks.read(name, index)) is not None}
@@ -132,7 +134,7 @@ def _excess(mdp: MDP, lanes: Lanes, tol: float | None) -> np.ndarray:
     paid = np.abs(rewards[np.isfinite(rewards) & (rewards != 0)])
     own = np.abs(rewards[np.arange(mdp.num_states), q.argmax(-1)])
     scale = np.maximum(np.abs(value) + own + alpha, paid.min() if paid.size else 1)
-    accuracy = ACCURACY[mdp.dtype.name] * scale
+    accuracy = precision(mdp.dtype).promise * scale
     leak = max(1 - float(mdp.discount), 1 / (mdp.horizon or np.inf))
     allowed = leak * (accuracy if tol is None else np.maximum(tol, bound)) + ROUNDINGS * eps * scale
     # Release 0.1 judged ties by the rounding of the largest value, which no residual shows.

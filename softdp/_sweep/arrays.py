@@ -1,4 +1,4 @@
-"""The Zarr arrays of a store: making them, and finding which of their chunks are sound.
+"""This module makes the Zarr arrays of a store, and finds which of their chunks are sound.
 
 Zarr and xarray take a path that holds `#`, `?`, `;` or `::` for a URL, so they are only ever given
 a `LocalStore`.
@@ -6,6 +6,7 @@ a `LocalStore`.
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ import zarr
 from zarr.codecs import Crc32cCodec
 from zarr.storage import LocalStore
 
-from softdp._solution import Status
-from softdp._sweep.grid import PENDING, Grid, Region
+from softdp._core.status import Status
+from softdp._sweep.grid import PENDING, Grid, Region, Variable
 
 Index = tuple[int, ...]  # of a chunk, along each axis of the grid
 
@@ -37,7 +38,9 @@ class Chunks:
     cores: dict[str, tuple[tuple[int, ...], np.dtype]]  # each variable's further axes, and type
 
     @classmethod
-    def of(cls, path: Path, shape: Index, chunk: Index, variables: dict[str, Any]) -> "Chunks":
+    def of(
+        cls, path: Path, shape: Index, chunk: Index, variables: Mapping[str, Variable | zarr.Array]
+    ) -> "Chunks":
         cores = {name: (x.shape[len(shape) :], x.dtype) for name, x in variables.items()}
         return cls(path, shape, chunk, cores)
 
@@ -99,7 +102,7 @@ class Chunks:
             array.with_config(WRITE_ALL)[region] = results[name]
 
 
-def opened(path: Path, name: str) -> Any:
+def opened(path: Path, name: str) -> zarr.Array | None:
     """An array, or None if its description is missing or damaged."""
     try:
         return zarr.open_array(LocalStore(path / name, read_only=True), mode="r", zarr_format=3)
@@ -107,8 +110,8 @@ def opened(path: Path, name: str) -> Any:
         return None
 
 
-def dims(array: Any) -> tuple[str, ...]:
-    return array.metadata.dimension_names or ()
+def dims(array: zarr.Array) -> tuple[str, ...]:
+    return getattr(array.metadata, "dimension_names", None) or ()
 
 
 def labels(path: Path, name: str) -> np.ndarray | None:
@@ -117,13 +120,13 @@ def labels(path: Path, name: str) -> np.ndarray | None:
         return None
     try:
         if array.nchunks_initialized == array.nchunks or _all_zero(path, name, array):
-            return array[:]
+            return np.asarray(array[:])
     except DAMAGE:
         pass
     return None
 
 
-def _all_zero(path: Path, name: str, array: Any) -> bool:
+def _all_zero(path: Path, name: str, array: zarr.Array) -> bool:
     """Whether labels have no file because they are all 0, as release 0.1 left such labels.
 
     That release wrote labels without a checksum. Several labels of 0 all have the same lanes.
@@ -134,7 +137,7 @@ def _all_zero(path: Path, name: str, array: Any) -> bool:
         return True
     if (start := opened(path, "start_value")) is None or name not in dims(start):
         return False
-    lanes = np.moveaxis(start[:], dims(start).index(name), 0)
+    lanes = np.moveaxis(np.asarray(start[:]), dims(start).index(name), 0)
     return bool((np.isclose(lanes, lanes[0]) | np.isnan(lanes)).all() & np.isfinite(lanes).any())
 
 

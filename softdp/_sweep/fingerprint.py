@@ -1,4 +1,4 @@
-"""What makes two sweeps the same: their settings, their grid and their models' public content.
+"""Two sweeps are the same if their settings, their grid and their models' public content agree.
 
 Stores depend on every constant here and on the order of the numbers, so none of them may change.
 
@@ -12,17 +12,19 @@ if each has moved by less than half a step, and another if any has moved by one 
 import hashlib
 import json
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import sparse
 
-from softdp._formats.operator import Operator
-from softdp._mdp import MDP, parts_of
-from softdp._steps import q_values
-from softdp._sweep.grid import Grid
+from softdp._api.steps import q_values
+from softdp._model.mdp import MDP, arrays_of
+from softdp._sweep.grid import Grid, untraced
+from softdp._transitions.base import Format
+from softdp._transitions.operator import Operator
 
 # Random vectors that stand for the transitions. Two states will not agree in three of them.
 PROBES = 3
@@ -71,9 +73,9 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
     probes = np.random.RandomState(0).uniform(-1, 1, shape).astype(grid.first.dtype)
     for point in grid.points():
         mdp = grid.model(point)
-        public = jax.tree.map(np.asarray, _public(mdp, probes))
+        public = jax.tree.map(np.asarray, untraced(_public(mdp, probes)))
         # 1 − γ holds the digits that a float32 γ has lost.
-        discount = [float(mdp.discount), float(parts_of(mdp).complement)]
+        discount = [float(mdp.discount), float(arrays_of(mdp).one_minus_discount)]
         outline = [public["live"].shape, mdp.horizon, mdp.state_names, mdp.action_names, discount]
         content.update(json.dumps(outline).encode())
         content.update(np.packbits(public["live"]).tobytes())
@@ -97,7 +99,7 @@ def same_models(ours: dict[str, str], theirs: dict[str, str]) -> bool:
 
 
 @jax.jit
-def _public(mdp: MDP, probes: jax.Array) -> dict[str, jax.Array]:
+def _public(mdp: MDP, probes: Array) -> dict[str, Array]:
     """What a user can see of a model, with 0 in the entries that the model ignores."""
     live = mdp.action_mask & ~mdp.terminal[:, None]  # so only a terminal state has no live action
     bare = mdp.replace(rewards=jnp.zeros_like(mdp.rewards), discount=1.0)
@@ -125,6 +127,7 @@ def _relative(x: np.ndarray, step: int) -> Position:
     """Count in neighbouring floats from zero, so that a huge entry does not blur a small one."""
     rank = np.abs(x).view(f"i{x.itemsize}")
     rank = np.where(x < 0, -rank, rank)
+    rank[x == -np.inf] = np.iinfo(rank.dtype).min  # it is no rounding of the lowest finite number
     return rank // step, (rank & (step - 1)) >= step // 2
 
 
@@ -134,10 +137,10 @@ def _absolute(x: np.ndarray, step: float) -> Position:
     return below.astype(f"i{x.itemsize}"), steps - below >= 0.5
 
 
-def _mean_logs(transitions: Any, rows: int, probes: np.ndarray) -> np.ndarray:
+def _mean_logs(transitions: Array | Format, rows: int, probes: np.ndarray) -> np.ndarray:
     """For each row, a mean of the logarithms of its probabilities, weighted by successor."""
     weights = 1 + probes[0].astype(np.float64) / 2
-    table: Any = jax.tree.map(np.asarray, transitions)
+    table = jax.tree.map(np.asarray, transitions)
     if isinstance(table, np.ndarray):
         table = table.reshape(rows, -1)
     else:

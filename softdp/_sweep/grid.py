@@ -1,16 +1,17 @@
-"""The grid of a sweep: its axes, the model at each point, and the layout of the result."""
+"""A sweep's grid holds its axes, builds the model at each point, and lays out the result."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from softdp._arrays import as_array
-from softdp._checks import Checks
-from softdp._mdp import MDP
-from softdp._solution import Status
+from softdp._core.arrays import as_array, is_traced
+from softdp._core.checks import Checks
+from softdp._core.status import Status
+from softdp._model.mdp import MDP
 
 PENDING = -1  # the status of a lane that has not been solved yet
 FIELDS = ("q", "policy")
@@ -26,6 +27,19 @@ TITLES = {
 }
 
 Region = tuple[slice, ...]  # one slice for each axis of the grid
+Label = str | float | None
+Axis = ArrayLike | Sequence[Label] | None  # the values of one argument of a model function
+T = TypeVar("T")
+
+
+def untraced(tree: T) -> T:
+    """The same pytree, unless a JAX transformation is tracing it."""
+    if is_traced(tree):
+        raise TypeError(
+            "sweep is not differentiable or traceable, so it cannot run under grad, jit or vmap. "
+            "Use softdp.solve there, which takes arrays of temperatures and batches of models."
+        )
+    return tree
 
 
 class Variable(NamedTuple):
@@ -44,7 +58,12 @@ class Grid:
     """
 
     def __init__(
-        self, model: Any, alpha: Any, discount: Any, fields: Iterable[str], axes: dict[str, Any]
+        self,
+        model: MDP | Callable[..., MDP],
+        alpha: ArrayLike,
+        discount: ArrayLike | None,
+        fields: Iterable[str],
+        axes: dict[str, Axis],
     ) -> None:
         fields = {fields} if isinstance(fields, str) else set(fields)
         if unknown := fields - set(TITLES):
@@ -63,7 +82,9 @@ class Grid:
         Checks().alpha(alphas, self.first.dtype)
 
         given = {"alpha": alpha, "discount": discount, **axes}
-        self.selection: dict[str, Any] = {name: 0 for name, x in given.items() if np.ndim(x) == 0}
+        self.selection: dict[str, int | np.ndarray] = {
+            name: 0 for name, x in given.items() if np.array(x, object).ndim == 0
+        }
         steps = np.diff(alphas)
         if (steps > 0).any() and (steps < 0).any():
             order = np.argsort(alphas, kind="stable")
@@ -86,6 +107,7 @@ class Grid:
             raise
         if not isinstance(mdp, MDP):
             raise TypeError(f"the model function must return an MDP, got {type(mdp).__name__}")
+        untraced(mdp)  # the function may close over a tracer
         if mdp.batch_shape:
             raise ValueError(f"the model function must return one model, not a batch: got {mdp}")
         if any(point) and _outline(mdp) != _outline(self.first):
@@ -125,7 +147,9 @@ class Grid:
         sizes = {name: len(labels) for name, labels in self.coords().items()}
         states = ("state",) if self.first.horizon is None else ("time", "state")
 
-        def variable(name: str, core: tuple[str, ...] = (), dtype: Any = None) -> Variable:
+        def variable(
+            name: str, core: tuple[str, ...] = (), dtype: DTypeLike | None = None
+        ) -> Variable:
             dims = (*self.axes, *core)
             attrs: dict[str, Any] = {"long_name": TITLES[name]}
             if name == "status":
@@ -146,7 +170,9 @@ class Grid:
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in self.variables().values())
 
 
-def _as_function(model: Any, axes: dict[str, Any]) -> tuple[Callable[..., MDP], dict[str, Any]]:
+def _as_function(
+    model: MDP | Callable[..., MDP], axes: dict[str, Axis]
+) -> tuple[Callable[..., MDP], dict[str, Axis]]:
     """An `MDP` is a function of its batch axes, which are named `batch_0` and so on."""
     if not isinstance(model, MDP):
         if not callable(model):
@@ -175,11 +201,11 @@ def _axis(name: str, values: np.ndarray) -> np.ndarray:
     return values.ravel()
 
 
-def _numbers(name: str, values: Any) -> np.ndarray:
+def _numbers(name: str, values: ArrayLike) -> np.ndarray:
     return _axis(name, np.array(as_array(name, values), np.float64))
 
 
-def _scalars(name: str, values: Any) -> list[Any]:
+def _scalars(name: str, values: Axis) -> list[Label]:
     items = [
         x.item() if getattr(x, "shape", None) == () else x
         for x in _axis(name, np.array(values, object))
@@ -189,7 +215,7 @@ def _scalars(name: str, values: Any) -> list[Any]:
     return items
 
 
-def _labels(values: Any) -> np.ndarray:
+def _labels(values: Sequence[Label] | np.ndarray) -> np.ndarray:
     """Numbers as they are, and anything else as text."""
     labels = np.asarray(values)
     return labels if labels.dtype.kind in "biuf" else np.array([str(x) for x in values], object)

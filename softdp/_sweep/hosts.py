@@ -1,20 +1,22 @@
-"""Keeping the processes of a `jax.distributed` job in step. With one process, nothing is sent."""
+"""This module keeps the processes of a `jax.distributed` job in step. A lone one sends nothing."""
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+T = TypeVar("T")
+
 
 def several() -> bool:
     return jax.process_count() > 1
 
 
-def share(mesh: Mesh, tree: Any) -> Any:
+def share(mesh: Mesh, tree: T) -> T:
     """Arrays that every process holds, copied to every device."""
     everywhere = NamedSharding(mesh, PartitionSpec())
     if not several():
@@ -24,7 +26,7 @@ def share(mesh: Mesh, tree: Any) -> Any:
     )
 
 
-def gather(tree: Any) -> Any:
+def gather(tree: dict[str, jax.Array]) -> dict[str, np.ndarray]:
     """Sharded arrays, whole and in the memory of every host."""
     if several():
         tree = multihost_utils.process_allgather(tree, tiled=True)

@@ -1,9 +1,9 @@
-"""A store as a dataset that reads on demand, and never shows numbers that are not its own."""
+"""A store opens as a dataset that reads on demand, and never shows numbers that are not its own."""
 
 import json
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -14,6 +14,8 @@ from softdp._sweep.arrays import Chunks
 from softdp._sweep.grid import FIELDS, TITLES
 
 VERSION = 1
+
+T = TypeVar("T")
 
 
 def stamp_of(path: Path) -> str:
@@ -60,7 +62,7 @@ def dataset(path: Path, stamp: str, *, verified: bool) -> xr.Dataset:
     return result.assign_coords({name: result[name].values.astype(object) for name in text})
 
 
-def _required(path: Path, name: str, found: Any) -> Any:
+def _required(path: Path, name: str, found: T | None) -> T:
     if found is None:
         raise ValueError(f"{name} in {path} is missing or damaged; the same sweep will restore it")
     return found

@@ -1,4 +1,4 @@
-"""A sweep on disk: a Zarr group that xarray opens, with one Zarr chunk for each solved chunk.
+"""A store is a Zarr group that xarray opens, with one Zarr chunk for each solved chunk.
 
 The group's own file is written first, in one rename, and says whose store this is. Everything else
 is made if it is found missing or damaged, so creating, resuming and repairing are the same steps.
@@ -105,8 +105,10 @@ def read(path: str | os.PathLike) -> xr.Dataset:
 
 def _is_vacant(path: Path) -> bool:
     """Whether a store may be made here: there is nothing, or only the first traces of one."""
+    if not path.exists():  # asked first, since another process may be making the folder
+        return True
     if not path.is_dir():
-        return not path.exists()
+        return False
     names = set(os.listdir(path)) - {"lost+found"}  # which a new file system has at its root
     if names == {"status"} and (path / "status").is_dir():
         traces = LOCK.name, PARITIES.name, DRAFT.name, ".filelock"  # the last is the lock's own

@@ -1,4 +1,4 @@
-"""Continuous states and actions on boxes, where V = α log ∫ exp(Q/α) du."""
+"""This package solves V = α log ∫ exp(Q/α) du for continuous states and actions on boxes."""
 
 from softdp.continuous._error import discretisation_error
 from softdp.continuous._grid import Grid, Normal

@@ -1,4 +1,4 @@
-"""Whether a policy leaves the box of states often enough to matter.
+"""This module judges whether a policy leaves the box of states often enough to matter.
 
 The measure is the discounted share of time spent in states that were clipped,
 (1 − γ) Σ γᵗ Pr(xₜ was clipped). Clipping moves a value by at most that share of the gap between
@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import concrete
-from softdp._checks import first_index
-from softdp._evaluate import evaluate
-from softdp._mdp import MDP
+from softdp._api.evaluate import evaluate
+from softdp._core.arrays import AnyArray, concrete
+from softdp._core.checks import first_index
+from softdp._model.mdp import MDP
 from softdp._projection.derivative import frozen
 from softdp.continuous._grid import Grid
 from softdp.continuous._model import Model
@@ -24,6 +24,7 @@ MIDDLE = 1e-3
 # The most on average over the whole box. It is looser because, with noise or momentum, some states
 # at the edge leave any box, however wide.
 OVERALL = 0.05
+ACCURACY = 0.01  # of a share, relative to the stricter limit; a verdict needs no more
 
 
 def leaves_box(
@@ -31,8 +32,8 @@ def leaves_box(
     mdp: MDP,
     policy: jax.Array,
     leaving: jax.Array,
-    alpha: jax.Array,
-    solved: jax.Array | np.ndarray,
+    alpha: AnyArray,
+    solved: AnyArray,
     whose: str,
 ) -> jax.Array | None:
     """Refuse a policy that leaves the box too often. If that is traced, flag its lanes instead.
@@ -55,13 +56,13 @@ def leaves_box(
 
     def shares(chance: jax.Array) -> tuple[jax.Array, jax.Array]:
         counting = mdp.replace(rewards=chance)
-        tol = 0.01 * MIDDLE / jnp.maximum(1 - mdp.discount, jnp.finfo(mdp.dtype).eps)
+        tol = ACCURACY * MIDDLE / jnp.maximum(1 - mdp.discount, jnp.finfo(mdp.dtype).eps)
         times = evaluate(counting, policy, tol=tol, strict=False).value
         share = times * (mdp.discount * (1 - mdp.discount))[..., None]
         return share[..., _middle(model.states)].max(-1), share.mean(-1)
 
     middle, overall = shares(anyhow)
-    failed = solved & ~((middle <= MIDDLE) & (overall <= OVERALL))
+    failed = ~((middle <= MIDDLE) & (overall <= OVERALL)) & solved
     known = concrete(failed)
     if known is None:
         return failed
@@ -70,7 +71,7 @@ def leaves_box(
 
     lane = first_index(known, known.shape)
 
-    def number(x: jax.Array) -> float:
+    def number(x: AnyArray) -> float:
         return float(np.broadcast_to(np.asarray(concrete(x)), np.shape(known))[lane])
 
     axes, grid = model._system.open_axes, model.states

@@ -1,4 +1,4 @@
-"""What the grids and the box cost a solution."""
+"""This module estimates the error that the grids and the box add to a solution."""
 
 import dataclasses
 
@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._arrays import lenient
-from softdp._mdp import MDP
-from softdp._solve import solve as solve_discrete
+from softdp._api.solve import solve as solve_discrete
+from softdp._core.arrays import lenient
+from softdp._model.mdp import MDP
 from softdp.continuous._grid import Grid
 from softdp.continuous._solution import Solution
 

@@ -1,17 +1,19 @@
-"""Grids on boxes, for interpolation and quadrature, and quadrature over noise."""
+"""A `Grid` interpolates and integrates on a box, and `Normal` integrates over noise."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
-from softdp._arrays import Array, as_array, lenient, take
-from softdp._checks import Checks, count
+from softdp._backend.kernels import take
+from softdp._core.arrays import as_array, lenient
+from softdp._core.checks import Checks, count
 
 ROUNDING = 16  # dynamics that stop at the edge may overshoot it by this many units of rounding
 
@@ -33,7 +35,9 @@ class Grid:
     shape: tuple[int, ...]
     periodic: tuple[bool, ...]
 
-    def __init__(self, low: Any, high: Any, shape: Any, periodic: Any = False) -> None:
+    def __init__(
+        self, low: ArrayLike, high: ArrayLike, shape: ArrayLike, periodic: ArrayLike = False
+    ) -> None:
         given = {"low": low, "high": high, "shape": shape, "periodic": periodic}
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given)):
             raise TypeError("a Grid is static: it cannot be traced, and is not differentiable")

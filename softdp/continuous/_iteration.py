@@ -1,25 +1,27 @@
-"""Projected soft policy iteration: the exact form of soft actor-critic."""
+"""This module runs projected soft policy iteration, the exact form of soft actor-critic."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from numpy.typing import ArrayLike
 
-from softdp._arrays import Array, as_array, lenient, record, static
-from softdp._checks import Checks, count
-from softdp._formats.sparse import Sparse
-from softdp._mdp import MDP
+from softdp._api.solve import solve as solve_discrete
+from softdp._core.arrays import as_array, lenient
+from softdp._core.checks import Checks, count
+from softdp._core.records import record, static
+from softdp._core.status import ConvergenceError, Status
+from softdp._model.mdp import MDP
 from softdp._projection.distributions import Distribution
 from softdp._projection.families import Family
-from softdp._solution import ConvergenceError, Status
-from softdp._solve import solve as solve_discrete
+from softdp._transitions.sparse import Sparse
 from softdp.continuous._clipping import leaves_box
 from softdp.continuous._model import Model
 from softdp.continuous._solution import Solution, project_at, solve
 
+FIT_STEPS = 100  # in one projection; a state keeps its old policy if they do not suffice
 CHUNK = 64  # states projected together
 # In one dimension, each scan for modes has this many points per grid action. V* sees nothing finer
 # than the action grid, so the full scan of `project` would be wasted.
@@ -53,7 +55,7 @@ class ProjectedSolution:
         """`[S]`, V* − `value`: what the family gives up."""
         return self.optimal.discrete.value - self.value
 
-    def policy(self, x: Any, *, key: Array) -> Distribution:
+    def policy(self, x: ArrayLike, *, key: Array) -> Distribution:
         """The policy at any one state `x[X]`: the projection of its own Q."""
         model, alpha, x = self.optimal.model, self.optimal.alpha, self.optimal._states(x)
         return project_at(model, self.value, alpha, x, self.family, key).distribution
@@ -62,7 +64,7 @@ class ProjectedSolution:
 @lenient
 def projected_policy_iteration(
     model: Model,
-    alpha: Any,
+    alpha: ArrayLike,
     family: Family,
     *,
     key: Array,
@@ -126,12 +128,16 @@ def _require_concrete(*arguments: object) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _project_all(model: Model, value: Array, alpha: Array, family: Family, key: Array) -> Any:
+def _project_all(
+    model: Model, value: Array, alpha: Array, family: Family, key: Array
+) -> tuple[Distribution, Array]:
     grid = model.actions
     scan = max(SCAN_PER_ACTION * grid.size, LEAST_SCAN) if grid.dim == 1 else None
 
-    def at(x: Array) -> Any:
-        fit = project_at(model, value, alpha, x, family, key, scan=scan, strict=False, max_iter=100)
+    def at(x: Array) -> tuple[Distribution, Array]:
+        fit = project_at(
+            model, value, alpha, x, family, key, scan=scan, strict=False, max_iter=FIT_STEPS
+        )
         return fit.distribution, fit.status
 
     size = model.states.size
@@ -145,7 +151,9 @@ def _nodes(policy: Distribution) -> tuple[Array, Array, Array]:
 
 
 @jax.jit
-def _better(model: Model, value: Array, alpha: Array, old: Distribution, new: Distribution) -> Any:
+def _better(
+    model: Model, value: Array, alpha: Array, old: Distribution, new: Distribution
+) -> Distribution:
     """In each state, the policy with the higher E[Q − α log π]."""
 
     def objective(x: Array, policy: Distribution) -> Array:
@@ -157,7 +165,7 @@ def _better(model: Model, value: Array, alpha: Array, old: Distribution, new: Di
         gains = objective(x, new) > objective(x, old)
         return jax.tree.map(lambda a, b: jnp.where(gains, a, b), new, old)
 
-    return jax.vmap(choose)(model.states.points.astype(value.dtype), old, new)
+    return jax.vmap(choose)(jnp.asarray(model.states.points, value.dtype), old, new)
 
 
 def _following(model: Model, policy: Distribution, alpha: jax.Array) -> tuple[MDP, jax.Array]:

@@ -1,27 +1,20 @@
-"""From dynamics and a reward on boxes to an `MDP`."""
+"""`discretise` turns dynamics and a reward on boxes into an `MDP`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax import Array
+from numpy.typing import ArrayLike
 
-from softdp._arrays import (
-    Array,
-    as_array,
-    concrete,
-    float_type,
-    lenient,
-    record,
-    static,
-    take,
-    widen,
-)
-from softdp._checks import Checks, require_memory
-from softdp._formats.sparse import Sparse
-from softdp._mdp import MDP
+from softdp._backend.kernels import take
+from softdp._core.arrays import AnyArray, as_array, concrete, float_type, lenient
+from softdp._core.checks import Checks
+from softdp._core.memory import require_memory
+from softdp._core.records import record, static
+from softdp._model.mdp import MDP
+from softdp._transitions.sparse import Sparse
 from softdp.continuous._grid import Grid, Normal
 
 
@@ -33,10 +26,10 @@ class System:
     reward: Callable[[Array, Array], Array] = static()
     states: Grid = static()
     open_axes: tuple[int, ...] = static()  # along which leaving the box is a flaw of the model
-    noise: Array  # [N, E]
-    chances: Array  # [N]
+    noise: AnyArray  # [N, E]
+    chances: AnyArray  # [N]
 
-    def row(self, x: Array, u: Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    def row(self, x: Array, u: Array) -> tuple[Array, Array, Array, Array]:
         """The reward of one state and action, and its `[K]` successors and probabilities.
 
         Last comes the chance that it leaves the box along each open axis.
@@ -51,8 +44,8 @@ class System:
         after, chances = after.reshape(-1, len(x)), self.chances[:, None]
         index, weights = jax.vmap(self.states.corners)(after)
         outside = self.states.outside(after)[:, np.array(self.open_axes, int)]
-        leaving = (chances * outside).sum(0)
-        return reward.reshape(()), index.ravel(), (chances * weights).ravel(), leaving
+        leaving = (outside * chances).sum(0)
+        return reward.reshape(()), index.ravel(), (weights * chances).ravel(), leaving
 
     def q(self, discount: Array, value: Array, x: Array, u: Array) -> Array:
         """Q at one state and action, given values on the grid."""
@@ -60,8 +53,8 @@ class System:
         return reward + discount * (probs * take(value, index)).sum()
 
     def table(
-        self, actions: ArrayLike, states: ArrayLike | None = None
-    ) -> tuple[jax.Array, Sparse, jax.Array]:
+        self, actions: AnyArray, states: AnyArray | None = None
+    ) -> tuple[Array, Sparse, Array]:
         """Rewards, transitions and chances of leaving, for `[A, D]` or `[S, A, D]` actions.
 
         The `[S, X]` states are by default those of the grid.
@@ -78,7 +71,7 @@ class System:
 
 
 @jax.jit
-def _rows(system: System, states: Array, actions: Array) -> tuple[jax.Array, ...]:
+def _rows(system: System, states: Array, actions: Array) -> tuple[Array, ...]:
     per_state = jax.vmap(system.row, (None, 0))
     return jax.vmap(per_state, (0, 0 if actions.ndim == 3 else None))(states, actions)
 
@@ -98,15 +91,15 @@ class Model:
     clip: tuple[bool, ...] = static()
     _system: System
     _normal: Normal | None = static()
-    _discount: Array  # as given, so that 1 − γ keeps its digits
-    _leaving: jax.Array  # [S, A, open axes], the chance of leaving the box
+    _discount: AnyArray  # as given, so that 1 − γ keeps its digits
+    _leaving: Array  # [S, A, open axes], the chance of leaving the box
 
     @property
     def states(self) -> Grid:
         return self._system.states
 
     @property
-    def bounds(self) -> tuple[Any, Any]:
+    def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The box of actions, as `project` takes it."""
         return self.actions.low, self.actions.high
 
@@ -133,12 +126,12 @@ class Model:
 def discretise(
     dynamics: Callable[[Array, Array, Array], Array],
     reward: Callable[[Array, Array], Array],
-    discount: Any,
+    discount: ArrayLike,
     *,
     states: Grid,
     actions: Grid,
-    noise: Normal | tuple[Any, Any] | None = None,
-    clip: ArrayLike | Sequence[bool] = False,
+    noise: Normal | tuple[ArrayLike, ArrayLike] | None = None,
+    clip: ArrayLike = False,
 ) -> Model:
     """Interpolate between grid states, and integrate over actions by the trapezoid rule.
 
@@ -171,21 +164,24 @@ def discretise(
     return Model(mdp, actions, stops, system, normal, discount, leaving)
 
 
-def _clip(clip: ArrayLike | Sequence[bool], states: Grid) -> tuple[bool, ...]:
+def _clip(clip: ArrayLike, states: Grid) -> tuple[bool, ...]:
     flags = concrete(as_array("clip", clip))
     if flags is None or flags.shape not in ((), (1,), (states.dim,)):
         raise ValueError(f"clip must be True, False or {states.dim} such flags, and not traced")
     return tuple(np.broadcast_to(Checks().flags("clip", flags, 0), states.dim).tolist())
 
 
-def _rule(noise: Any, dtype: np.dtype) -> tuple[Array, Array]:
+def _rule(
+    noise: Normal | tuple[ArrayLike, ArrayLike] | None, dtype: np.dtype
+) -> tuple[AnyArray, AnyArray]:
+    """The `[N, E]` nodes and `[N]` probabilities of the noise."""
     if noise is None:
         noise = Normal(1, 1)
     if isinstance(noise, Normal):
         noise = noise.rule()
-    parts = [as_array("noise", x) for x in noise] if isinstance(noise, tuple | list) else []
-    if len(parts) != 2 or parts[0].ndim not in (1, 2) or parts[1].shape != parts[0].shape[:1]:
+    rule = [as_array("noise", x) for x in noise] if isinstance(noise, tuple | list) else []
+    if len(rule) != 2 or rule[0].ndim not in (1, 2) or rule[1].shape != rule[0].shape[:1]:
         raise ValueError("noise must be None, Normal(dim) or (nodes[N, E], probabilities[N])")
     # If these are traced and bad, the model's own check of its rows catches them.
-    Checks().distribution("noise probabilities", widen(parts[1], dtype), 1)
-    return parts[0].reshape(len(parts[0]), -1).astype(dtype), parts[1].astype(dtype)
+    Checks().distribution("noise probabilities", rule[1], dtype, 1)
+    return rule[0].reshape(len(rule[0]), -1).astype(dtype), rule[1].astype(dtype)

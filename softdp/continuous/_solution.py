@@ -1,4 +1,4 @@
-"""The soft solution at any state."""
+"""`solve` finds the soft solution on the grid, and its result extends that to any state."""
 
 import dataclasses
 import functools
@@ -9,16 +9,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from softdp._arrays import Array, concrete, lenient, record
-from softdp._checks import Checks, first_index, shaped
+from softdp._api.solve import solve as solve_discrete
+from softdp._core.arrays import AnyArray, concrete, lenient
+from softdp._core.checks import Checks, first_index, shaped
+from softdp._core.records import record
+from softdp._core.status import Status
+from softdp._model.results import Solution as DiscreteSolution
+from softdp._model.results import report
 from softdp._projection.derivative import frozen, no_derivative
 from softdp._projection.families import Family
 from softdp._projection.projection import Projection, positive_alpha, project
-from softdp._solution import Solution as DiscreteSolution
-from softdp._solution import Status, report
-from softdp._solve import solve as solve_discrete
+from softdp._regularisers.shannon import Shannon
 from softdp.continuous._clipping import leaves_box
 from softdp.continuous._grid import Grid
 from softdp.continuous._model import Model, System
@@ -43,23 +48,23 @@ class Solution:
     alpha: Array
     discrete: DiscreteSolution
 
-    def value(self, x: Any) -> Array:
+    def value(self, x: ArrayLike) -> Array:
         """α log ∫ exp(Q/α) du at the states `x[..., X]`; on the grid, this is `discrete.value`."""
         return _everywhere(_value, self, self._states(x))
 
-    def q(self, x: Any, u: Any) -> Array:
+    def q(self, x: ArrayLike, u: ArrayLike) -> Array:
         """Q at the states `x[..., X]` and actions `u[..., D]`, which broadcast."""
         return _everywhere(_q, self, self._states(x), self._actions(u))
 
-    def log_density(self, x: Any, u: Any) -> Array:
+    def log_density(self, x: ArrayLike, u: ArrayLike) -> Array:
         """(Q − V)/α, and −inf outside the box of actions."""
         return _everywhere(_log_density, self, self._states(x), self._actions(u))
 
-    def density(self, x: Any, u: Any) -> Array:
+    def density(self, x: ArrayLike, u: ArrayLike) -> Array:
         """The density of the optimal policy."""
         return jnp.exp(self.log_density(x, u))
 
-    def sample(self, key: Array, x: Any) -> Array:
+    def sample(self, key: Array, x: ArrayLike) -> Array:
         """One action `[..., D]` per state: a random grid action, spread over its cell.
 
         It is not differentiable; `log_density` is.
@@ -71,7 +76,7 @@ class Solution:
         )
         return no_derivative(_sample(frozen(self), key, frozen(x)), (self, x), message)
 
-    def project(self, x: Any, family: Family, *, key: Array, **options: Any) -> Projection:
+    def project(self, x: ArrayLike, family: Family, *, key: Array, **options: Any) -> Projection:
         """`softdp.project` at one state `x[X]` and one α, within the box of actions."""
         x = self._states(x)
         if x.ndim > 1 or self.alpha.ndim:
@@ -88,15 +93,15 @@ class Solution:
         """`[...]`, whether `coarseness` exceeds 1 in any state."""
         return self.coarseness.max(-1) > 1
 
-    def _states(self, x: Any) -> Array:
+    def _states(self, x: ArrayLike) -> AnyArray:
         return shaped("x", x, (self.model.states.dim,)).astype(self.model.mdp.dtype)
 
-    def _actions(self, u: Any) -> Array:
+    def _actions(self, u: ArrayLike) -> AnyArray:
         return shaped("u", u, (self.model.actions.dim,)).astype(self.model.mdp.dtype)
 
 
 @lenient
-def solve(model: Model, alpha: Any, *, warn: bool = True, **options: Any) -> Solution:
+def solve(model: Model, alpha: ArrayLike, *, warn: bool = True, **options: Any) -> Solution:
     """`softdp.solve` on `model.mdp`, at `[...]` temperatures > 0, with the same `options`.
 
     Raises:
@@ -127,7 +132,7 @@ def solve(model: Model, alpha: Any, *, warn: bool = True, **options: Any) -> Sol
     return solution
 
 
-def _inside_box(model: Model, alpha: jax.Array, discrete: DiscreteSolution) -> DiscreteSolution:
+def _inside_box(model: Model, alpha: AnyArray, discrete: DiscreteSolution) -> DiscreteSolution:
     """Refuse the lanes whose policy leaves the box too often, or mark them if that is traced."""
     if not model._can_leave():
         return discrete
@@ -142,7 +147,13 @@ def _inside_box(model: Model, alpha: jax.Array, discrete: DiscreteSolution) -> D
 
 
 def project_at(
-    model: Model, value: Array, alpha: Array, x: Array, family: Family, key: Array, **options: Any
+    model: Model,
+    value: Array,
+    alpha: Array,
+    x: AnyArray,
+    family: Family,
+    key: Array,
+    **options: Any,
 ) -> Projection:
     """The projection at one state of the Q that follows from `value`."""
     if isinstance(family, Family) and family.dim != model.actions.dim:
@@ -165,20 +176,13 @@ def _grid_q(model: Model, alpha: Array, value: Array, x: Array) -> Array:
 
 
 def _value(model: Model, alpha: Array, value: Array, x: Array) -> Array:
-    # XLA may compute Q twice and round it differently. The derivative of a maximum is then NaN,
-    # and a tiny α magnifies the difference, so the shift is a constant and near-ties are exact.
-    q = _grid_q(model, alpha, value, x)
-    best, allowed = jax.lax.stop_gradient(q).max(), q > -jnp.inf
-    gap = jnp.where(allowed, q - best, 0)
-    tied = gap > -2 * jnp.finfo(q.dtype).eps * jnp.abs(best)
-    gap -= jax.lax.stop_gradient(jnp.where(tied, gap, 0))
-    return best + alpha * jnp.log(jnp.where(allowed, jnp.exp(gap / alpha), 0).sum())
+    return Shannon().value(_grid_q(model, alpha, value, x), alpha, None, 0)
 
 
 def _log_density(model: Model, alpha: Array, value: Array, x: Array, u: Array) -> Array:
     low, high = jnp.asarray(model.bounds, u.dtype)
-    gap = _q(model, alpha, value, x, u) - _value(model, alpha, value, x)
-    return jnp.where(((u < low) | (u > high)).any(), -jnp.inf, gap / alpha)
+    advantage = _q(model, alpha, value, x, u) - _value(model, alpha, value, x)
+    return jnp.where(((u < low) | (u > high)).any(), -jnp.inf, advantage / alpha)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,0 +1,179 @@
+"""`evaluate` gives the values of a given policy, and `compare` orders two policies by them."""
+
+import dataclasses
+import enum
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import ArrayLike
+
+from softdp._api.options import Options, floors, policy_options, task
+from softdp._api.solve import derivative_is_in_doubt, require_ending
+from softdp._api.steps import blank_terminal
+from softdp._backend.batching import raise_rank
+from softdp._backend.kernels import total
+from softdp._core.arrays import lenient
+from softdp._core.derivatives import spoil
+from softdp._core.precision import precision
+from softdp._core.records import record
+from softdp._core.status import CONVERGED
+from softdp._model.arrays import ModelArrays
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays
+from softdp._model.results import Certified, report
+from softdp._regularisers.base import expectation
+from softdp._solvers import engine
+from softdp._solvers.bellman import BellmanOperator, leak_range
+from softdp._solvers.derivative import fixed_point
+from softdp._solvers.task import Plan, Result, Settings
+from softdp._transitions.mixture import Mixture
+
+MIXING_ROUNDINGS = 6  # in rescaling a policy and summing over it, beside two for each action
+
+
+@record
+class Evaluation(Certified):
+    """The result of `evaluate`. With a horizon, a time axis precedes the state axis.
+
+    Attributes:
+        value: `[..., S]`, the soft value V^π = returns + α · entropy.
+        q: `[..., S, A]`, Q^π.
+        returns: `[..., S]`, the expected discounted reward.
+        entropy: `[..., S]`, the expected discounted sum of −Σ π log(π/w).
+        error_bound, iterations, status: as in `Solution`, for `value`. `returns` and `entropy`
+            are solved to the default accuracy, and are NaN where that fails.
+    """
+
+    value: Array
+    q: Array
+    returns: Array
+    entropy: Array
+
+
+class Order(enum.IntEnum):
+    """How one policy stands to another in the state-by-state order."""
+
+    EQUAL = 0
+    BETTER = 1
+    WORSE = 2
+    INCOMPARABLE = 3
+
+
+@lenient
+def evaluate(
+    mdp: MDP,
+    policy: ArrayLike,
+    alpha: ArrayLike = 0.0,
+    *,
+    tol: ArrayLike | None = None,
+    max_iter: ArrayLike | None = None,
+    strict: bool = True,
+) -> Evaluation:
+    """Solve V = Σ π (Q − α log(π/w)) for a given policy, with a proof of the error.
+
+    Args:
+        policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. With a horizon, the
+            axis before the states, if there is one, is time.
+        alpha, tol, max_iter, strict: as in `solve`.
+    """
+    model = arrays_of(mdp)
+    policy, options = policy_options(mdp, policy, alpha, tol=tol, max_iter=max_iter)
+    result = report(_evaluate(model, policy, options), ("value", "q", "returns", "entropy"), strict)
+    if strict and derivative_is_in_doubt(model, result.value, result):
+        require_ending(model, options, jnp.asarray(policy))
+    return result
+
+
+@lenient
+def compare(mdp: MDP, first: ArrayLike, second: ArrayLike, alpha: ArrayLike = 0.0) -> Array:
+    """How `first` stands to `second`, as an `Order` per lane.
+
+    Differences count as ties if they are within both the two error bounds and the default accuracy
+    of their state. A lane that could not be evaluated under `jit` is `INCOMPARABLE`.
+    """
+    a, b = (evaluate(mdp, policy, alpha) for policy in (first, second))
+    axes = tuple(range(a.status.ndim - a.value.ndim, 0))
+    own = _own_scale(mdp, first, alpha) + _own_scale(mdp, second, alpha)
+    bounds = jnp.expand_dims(a.error_bound + b.error_bound, axes)
+    margin = jnp.fmin(bounds, precision(mdp.dtype).promise * own)
+    difference = jnp.where(a.value == b.value, 0, a.value - b.value)
+    better, worse = ~(difference <= margin).all(axes), ~(difference >= -margin).all(axes)
+    return better * np.int32(Order.BETTER) + worse * np.int32(Order.WORSE)
+
+
+def _own_scale(mdp: MDP, policy: ArrayLike, alpha: ArrayLike) -> Array:
+    """What each state collects under a policy, with every term counted by its size."""
+    model, alpha = arrays_of(mdp), jnp.asarray(alpha, mdp.dtype)
+    rewards, final = jax.tree.map(
+        lambda x: jnp.where(x > -jnp.inf, jnp.abs(x), x), (model.rewards, model.final_value)
+    )
+    sizes = from_model_arrays(
+        dataclasses.replace(model, rewards=rewards, final_value=final), (None, None)
+    )
+    collected = evaluate(sizes, policy, alpha, strict=False)
+    axes = tuple(range(collected.status.ndim - collected.value.ndim, 0))
+    own = jnp.abs(collected.returns) + jnp.expand_dims(alpha, axes) * jnp.abs(collected.entropy)
+    return jnp.maximum(own, jnp.expand_dims(floors(model, alpha).smallest_reward, axes))
+
+
+def _under(
+    model: ModelArrays, operator: BellmanOperator, settings: Settings, policy: Array
+) -> tuple[Result, Array]:
+    """The values of a policy, which are those of the model with it as the only action, and Q."""
+    if model.horizon is not None:
+        return engine.solve_horizon(operator, settings, model.horizon, policy)
+    axis, alpha, log_weights = (
+        policy.ndim - 1,
+        operator.alpha[..., None, None],
+        operator.log_weights,
+    )
+    rewards = operator.regulariser.policy_value(policy, operator.rewards, alpha, log_weights, axis)
+    size = expectation(policy, jnp.abs(operator.rewards), axis).max(-1)
+    size += operator.alpha * (1 + operator.largest_bonus)
+    weights, exits = policy, None
+    if operator.exit_prob is not None:
+        exits = total(policy * operator.exit_prob, axis)[..., None]
+        weights = policy * (1 - operator.exit_prob)
+        mass = total(weights, axis)[..., None]
+        weights, exits = weights / jnp.where(mass > 0, mass, 1), jnp.where(mass > 0, exits, 1)
+    mixing = 2 * policy.shape[-1] + MIXING_ROUNDINGS
+    one_action = operator._replace(
+        kernel=Mixture(operator.kernel, weights),
+        rewards=rewards[..., None],
+        exit_prob=exits,
+        log_weights=None,
+        alpha=jnp.zeros_like(operator.alpha),
+        leaks=leak_range(operator.one_minus_discount, exits, rewards[..., None]),
+        value_roundings=operator.value_roundings + 2 * mixing,
+        fixed_error=lax.stop_gradient(operator.fixed_error + mixing * operator.roundoff * size),
+    )
+    result = fixed_point(Plan("auto", model.criteria), one_action, settings)
+    q = operator.by_lane(BellmanOperator.action_values, result.value)
+    return result, q
+
+
+@jax.jit
+def _evaluate(model: ModelArrays, policy: Array, options: Options) -> Evaluation:
+    operator, settings = task(model, options)
+    whole, q = _under(model, operator, settings, policy)
+
+    # The returns and the entropy do not depend on α. They run as two lanes on a new first axis.
+    one = np.ones((1,) * operator.alpha.ndim, policy.dtype)
+    model = raise_rank(model, one.ndim - model.discount.ndim)
+    final = model.final_value
+    unpaid = dataclasses.replace(
+        model,
+        rewards=jnp.where(model.rewards > -jnp.inf, 0, model.rewards),
+        final_value=None if final is None else jnp.zeros_like(final),
+    )
+    both = jax.tree.map(lambda a, b: a[None] if a is b else jnp.stack([a, b]), model, unpaid)
+    split = _under(
+        model, *task(both, Options(np.stack([0 * one, one]), one[None] > 0)), policy[None]
+    )[0]
+    values = spoil(split.value, split.status != CONVERGED)
+    returns, entropy = (jnp.broadcast_to(x, whole.value.shape) for x in values)
+    terminal = operator.terminal
+    if terminal is not None and model.horizon is not None:
+        terminal = terminal[..., None, :]
+    return Evaluation(*whole[2:5], whole.value, blank_terminal(q, terminal), returns, entropy)

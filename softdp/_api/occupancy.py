@@ -1,0 +1,68 @@
+"""`occupancy` says how often a given policy takes each action in each state."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from numpy.typing import ArrayLike
+
+from softdp._api.options import Options, policy_options, task
+from softdp._api.steps import blank_terminal
+from softdp._backend.batching import batch_of
+from softdp._core.arrays import concrete, lenient
+from softdp._core.derivatives import spoil
+from softdp._core.status import ConvergenceError
+from softdp._model.arrays import ModelArrays
+from softdp._model.mdp import MDP, arrays_of
+from softdp._regularisers.base import expectation
+from softdp._solvers.derivative import discounted_next_value, invert, linear_accuracy
+from softdp._solvers.task import Plan
+
+
+@lenient
+def occupancy(mdp: MDP, policy: ArrayLike) -> Array:
+    """Σₜ γᵗ Pr(sₜ = s, aₜ = a) from `mdp.initial`, as `[..., S, A]`; it is not normalised.
+
+    With a horizon the terms are given apart, as `[..., T, S, A]`.
+
+    Raises:
+        ConvergenceError: if the sum is not finite, or the precision cannot resolve it. If that is
+            traced, the lane is NaN instead.
+    """
+    policy, options = policy_options(mdp, policy, 0.0)
+    visits, failed = _occupancy(arrays_of(mdp), mdp.initial, policy, options)
+    if (known := concrete(failed)) is not None and known.any():
+        raise ConvergenceError(
+            "the occupancy could not be computed: the model is invalid, the episode may never "
+            f"end under this policy at discount 1, or it lasts too long for {mdp.dtype}"
+        )
+    return visits
+
+
+@jax.jit
+def _occupancy(
+    model: ModelArrays, initial: Array, policy: Array, options: Options
+) -> tuple[Array, Array]:
+    operator, settings = task(model, options)
+    rank = operator.alpha.ndim
+    batch = batch_of((operator, settings, policy), rank)
+    start = jnp.broadcast_to(initial, (*batch, initial.shape[-1]))
+    if model.horizon is None:
+        # An occupancy is apt to be multiplied by the rewards.
+        sizes = expectation(policy, jnp.abs(operator.rewards), rank + 1)
+        plan, accuracy = Plan("auto", model.criteria), linear_accuracy(settings, sizes)
+        states = invert(plan, operator, policy, start, accuracy, transposed=True)
+        failed = jnp.isnan(states).any(-1)
+        visits = jnp.where(failed[..., None], 0, states)[..., None] * policy
+        visits = blank_terminal(visits, operator.terminal)
+    else:
+        push = jax.vjp(lambda v: discounted_next_value(operator, v), start)[1]
+
+        def step(states: Array, time: Array) -> tuple[Array, Array]:
+            now = policy[..., jnp.minimum(time, policy.shape[-3] - 1), :, :]
+            visits = blank_terminal(states[..., None] * now, operator.terminal)
+            return push(visits)[0], visits
+
+        visits = jnp.moveaxis(lax.scan(step, start, jnp.arange(model.horizon))[1], 0, rank)
+        failed = jnp.zeros(batch, bool)
+    failed |= ~settings.valid
+    return spoil(visits, failed), failed

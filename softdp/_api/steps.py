@@ -1,0 +1,153 @@
+"""These are the single steps of dynamic programming, for use inside other algorithms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from softdp._api.options import Options, lane_options, task
+from softdp._core.arrays import AnyArray, as_array, float_type, lenient, namespace, pad_rank, widen
+from softdp._core.checks import Checks, common_batch, shaped
+from softdp._core.derivatives import spoil
+from softdp._model.arrays import ModelArrays
+from softdp._model.mdp import MDP, arrays_of
+from softdp._model.policies import checked_policy, probabilities
+from softdp._regularisers.shannon import Shannon
+from softdp._solvers.bellman import BellmanOperator
+
+
+@lenient
+def soft_value(
+    q: ArrayLike,
+    alpha: ArrayLike,
+    *,
+    policy: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """α log Σ w exp(q/α) over the last axis, which is the maximum at α = 0.
+
+    With a `policy`, its own value instead: Σ π (q − α log(π/w)).
+
+    Args:
+        q: `[..., A]`, any array with the actions last. −inf forbids an action.
+        alpha: `[...]`, temperatures ≥ 0.
+        policy: `[..., A]` probabilities, or `[...]` integer actions.
+        weights: w ≥ 0, which broadcasts to `q`. 0 forbids an action.
+    """
+    checks = Checks()
+    q, alpha, log_weights = _checked(checks, q, alpha, weights)
+    if policy is not None:
+        allowed = q != -np.inf
+        policy = probabilities(checks, as_array("policy", policy), allowed, None, q.dtype, 1)
+    return _value(q, alpha, log_weights, policy, checks.valid)
+
+
+@lenient
+def soft_policy(q: ArrayLike, alpha: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """w exp((q − V)/α), `[..., A]`. At α = 0 it is split over the actions that tie.
+
+    The arguments are those of `soft_value`.
+    """
+    checks = Checks()
+    return _policy(*_checked(checks, q, alpha, weights), checks.valid)
+
+
+@lenient
+def q_values(mdp: MDP, value: ArrayLike) -> Array:
+    """r + γ Σ P V: `[..., S]` to `[..., S, A]`. It is −inf where forbidden and 0 when terminal."""
+    value = shaped("value", value, (arrays_of(mdp).rewards.shape[-2],))
+    return _q_values(arrays_of(mdp), value, lane_options(mdp, 0.0, value=value.shape[:-1]))
+
+
+@lenient
+def backup(
+    mdp: MDP, value: ArrayLike, alpha: ArrayLike, *, policy: ArrayLike | None = None
+) -> Array:
+    """One Bellman backup of `value[..., S]`: the optimal one, or that of `policy`.
+
+    `alpha` has one entry per lane, as in `solve`. `policy` is as in `evaluate`, for one step.
+    """
+    value = shaped("value", value, (arrays_of(mdp).rewards.shape[-2],))
+    batches, valid = {"value": value.shape[:-1]}, Checks().valid
+    if policy is not None:
+        policy, valid = checked_policy(mdp, policy, timed=False)
+        batches["policy"] = policy.shape[:-2]
+    options = lane_options(mdp, alpha, **batches)
+    return _backup(arrays_of(mdp), value, options._replace(valid=options.valid & valid), policy)
+
+
+def _checked(
+    checks: Checks, q: ArrayLike, alpha: ArrayLike, weights: ArrayLike | None
+) -> tuple[AnyArray, AnyArray, AnyArray | None]:
+    q = as_array("q", q)
+    if q.ndim == 0 or q.shape[-1] == 0:
+        raise ValueError(f"q must have shape [..., A] with at least one action, got {q.shape}")
+    dtype = float_type(q)
+    q, alpha = q.astype(dtype), checks.alpha(alpha, dtype).astype(dtype)
+    common_batch(q=q.shape[:-1], alpha=alpha.shape)
+    if weights is None:
+        return q, alpha, None
+    weights = widen(as_array("weights", weights), dtype)
+    weights = pad_rank(weights, max(weights.ndim, 1))
+    common_batch(q=q.shape, weights=weights.shape)
+    weights = checks.within(
+        "weights", weights, 0, np.finfo(weights.dtype).max, "finite and >= 0", 1
+    )
+    xp = namespace(weights)
+    log_weights = xp.log(xp.where(weights > 0, weights, 1)).astype(dtype)
+    return jnp.where(weights > 0, q, -jnp.inf), alpha, log_weights
+
+
+def _broadcast(q: Array, alpha: Array, *others: Array | None) -> tuple[Array, Array]:
+    shapes = [x.shape for x in others if x is not None]
+    shape = jnp.broadcast_shapes(q.shape, (*alpha.shape, 1), *shapes)
+    return jnp.broadcast_to(q, shape), alpha[..., None]
+
+
+@jax.jit
+def _value(
+    q: Array, alpha: Array, log_weights: Array | None, policy: Array | None, valid: Array
+) -> Array:
+    q, alpha = _broadcast(q, alpha, log_weights, policy)
+    if policy is None:
+        nothing = (q == -jnp.inf).all(-1)
+        value = Shannon().value(jnp.where(nothing[..., None], 0, q), alpha, log_weights, q.ndim - 1)
+        value = jnp.where(nothing, -jnp.inf, value)
+    else:
+        policy = jnp.broadcast_to(policy, q.shape)
+        value = Shannon().policy_value(policy, q, alpha, log_weights, q.ndim - 1)
+    return spoil(value, jnp.broadcast_to(~valid, value.shape))
+
+
+@jax.jit
+def _policy(q: Array, alpha: Array, log_weights: Array | None, valid: Array) -> Array:
+    q, alpha = _broadcast(q, alpha, log_weights)
+    policy = Shannon().policy(q, alpha, log_weights, q.ndim - 1)
+    return spoil(policy, jnp.broadcast_to(~valid, q.shape[:-1]))
+
+
+def blank_terminal(q: Array, terminal: Array | None) -> Array:
+    """`[..., S, A]` numbers, with 0 in the terminal states."""
+    return q if terminal is None else jnp.where(terminal[..., None], 0, q)
+
+
+def _prepared(
+    model: ModelArrays, value: Array, options: Options
+) -> tuple[BellmanOperator, Array, Array]:
+    """The operator, which lanes are valid, and Q before terminal states are blanked."""
+    operator, settings = task(model, options)
+    value = pad_rank(value.astype(model.rewards.dtype), operator.alpha.ndim + 1)
+    return operator, settings.valid, operator.by_lane(BellmanOperator.action_values, value)
+
+
+@jax.jit
+def _q_values(model: ModelArrays, value: Array, options: Options) -> Array:
+    operator, valid, q = _prepared(model, value, options)
+    return spoil(blank_terminal(q, operator.terminal), ~valid)
+
+
+@jax.jit
+def _backup(model: ModelArrays, value: Array, options: Options, policy: Array | None) -> Array:
+    operator, valid, q = _prepared(model, value, options)
+    return _value(q, operator.alpha[..., None], operator.log_weights, policy, valid[..., None])

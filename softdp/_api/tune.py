@@ -1,0 +1,154 @@
+"""`tune_alpha` finds the temperature that meets a target entropy."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import ArrayLike
+
+from softdp._api.solve import solve
+from softdp._core.arrays import as_array, concrete, lenient, pad_rank, widen
+from softdp._core.checks import Checks, common_batch, first_index, shaped, subscript
+from softdp._core.derivatives import spoil
+from softdp._core.records import record
+from softdp._model.mdp import MDP, arrays_of
+from softdp._model.results import Solution
+
+POINTS = 193  # of the first grid: 16 a decade over the default range
+SPLITS = 17  # points of each later grid, which is 16 times finer than the one before
+REFINEMENTS = 3  # after which interpolation is as good as the entropies are
+# The default range, in spans of the rewards. Below it, rounding would decide the policy.
+LOWEST, LOWEST_IN_FLOAT32, HIGHEST = 1e-8, 1e-5, 1e4
+
+
+@record
+class Tuned:
+    """The result of `tune_alpha`, one entry per lane.
+
+    Attributes:
+        alpha: the smallest temperature found that meets the target; NaN if there is none.
+        entropy: the mean entropy at `alpha`.
+        attainable: `[..., 2]`, the least and the greatest mean entropy seen in the search range.
+        solution: the model solved at `alpha`.
+    """
+
+    alpha: Array
+    entropy: Array
+    attainable: Array
+    solution: Solution
+
+
+def mean_entropy(solution: Solution, weights: Array) -> Array:
+    """The policy's entropy averaged with `[..., S]` weights, and over any horizon."""
+    entropy = solution.entropy
+    if entropy.ndim > solution.status.ndim + 1:
+        entropy = entropy.mean(-2)
+    mass = weights.sum(-1)
+    return (entropy * weights).sum(-1) / jnp.where(mass > 0, mass, 1)
+
+
+@lenient
+def tune_alpha(
+    mdp: MDP,
+    target_entropy: ArrayLike,
+    *,
+    bounds: tuple[float, float] | None = None,
+    state_weights: ArrayLike | None = None,
+) -> Tuned:
+    """Find the smallest α at which the optimal policy has this mean entropy.
+
+    Entropy need not rise with α, so the whole range is scanned, at 193 temperatures evenly spaced
+    in log α, and the first crossing is refined. Two crossings within one step can be missed.
+    The result is differentiable in the model, the target and the weights, by the implicit function
+    theorem.
+
+    Args:
+        target_entropy: `[...]` in nats, measured as `Solution.entropy` is.
+        bounds: the search range. By default 10⁻⁸ to 10⁴ times the span of the rewards; in float32
+            it starts at 10⁻⁵ times, because rounding would decide the policy below that.
+        state_weights: `[..., S]` weights of the mean; by default equal over non-terminal states.
+
+    Raises:
+        ValueError: naming the attainable range, if the target is outside it. If that is traced,
+            the lane's `alpha` is NaN instead.
+    """
+    arrays_of(mdp)
+    checks, dtype = Checks(), mdp.dtype
+    target = checks.finite("target_entropy", as_array("target_entropy", target_entropy), dtype, 0)
+    weights = ~mdp.terminal
+    if state_weights is not None:
+        given = widen(shaped("state_weights", state_weights, (mdp.num_states,)), dtype)
+        weights = weights * checks.within("state_weights", given, 0, 1e30, "finite and >= 0", 1)
+    batch = common_batch(mdp=mdp.batch_shape, target=target.shape, weights=weights.shape[:-1])
+    if bounds is None:
+        allowed = mdp.action_mask
+        top = mdp.rewards.max((-2, -1))
+        span = top - jnp.where(allowed, mdp.rewards, jnp.inf).min((-2, -1))
+        span = jnp.where(span > 0, span, jnp.where(top != 0, jnp.abs(top), 1))
+        low, high = span * (LOWEST if dtype == np.float64 else LOWEST_IN_FLOAT32), span * HIGHEST
+    elif len(bounds) == 2 and 0 < bounds[0] < bounds[1] < np.inf:
+        low, high = (jnp.asarray(x, dtype) for x in bounds)
+    else:
+        raise ValueError(f"bounds must be (low, high) with 0 < low < high, got {bounds}")
+    ends = (pad_rank(x, len(batch)) for x in (low, high))
+    target = jnp.broadcast_to(jnp.where(checks.valid, target, jnp.nan), batch).astype(dtype)
+    weights = weights.astype(dtype)
+    alpha, attainable = _search(mdp, target, weights, *ends)
+
+    missed = concrete(jnp.isnan(alpha))
+    if missed is not None and missed.any():
+        lane = first_index(missed, missed.shape)
+        least, most = np.asarray(concrete(attainable))[lane]
+        raise ValueError(
+            f"{subscript('target_entropy', lane)} is out of reach: within the search range, the "
+            f"attainable mean entropy is {least:.4g} to {most:.4g}"
+        )
+    solution = solve(mdp, alpha)
+    return Tuned(alpha, mean_entropy(solution, weights), attainable, solution)
+
+
+@jax.jit
+def _search(
+    mdp: MDP, target: Array, weights: Array, low: Array, high: Array
+) -> tuple[Array, Array]:
+    def scan(
+        mdp: MDP, weights: Array, low: Array, high: Array, points: int
+    ) -> tuple[tuple[Array, Array], Array, Array]:
+        """The first step of a grid in log α on which the target is met, and where on it."""
+        grid = jnp.linspace(low, high, points, dtype=target.dtype)
+        entropy = mean_entropy(solve(mdp, jnp.exp(grid)), weights)
+        grid, excess = lax.stop_gradient(jnp.broadcast_arrays(grid, entropy - target))
+        excess = jnp.where(jnp.abs(excess) <= 8 * jnp.finfo(target.dtype).eps, 0, excess)
+        crosses = jnp.sign(excess[:-1]) * jnp.sign(excess[1:]) <= 0
+        first = jnp.argmax(crosses, 0)[None]
+        a, b, before, after = (
+            jnp.take_along_axis(x, first + step, 0)[0] for x in (grid, excess) for step in (0, 1)
+        )
+        root = a + (b - a) * jnp.where(before == 0, 0, before / (before - after))
+        return (a, b), jnp.where(crosses.any(0), root, jnp.nan), entropy
+
+    step, root, entropy = scan(mdp, weights, jnp.log(low), jnp.log(high), POINTS)
+
+    def refine(_: Array, state: tuple) -> tuple:
+        step, root, _ = scan(*lax.stop_gradient((mdp, weights)), state[0][0], state[0][1], SPLITS)
+        lost = jnp.isnan(root) | jnp.isnan(state[1])  # rounding can hide a crossing this fine
+        return jax.tree.map(functools.partial(jnp.where, lost), state, (step, root))
+
+    root = lax.fori_loop(0, REFINEMENTS, refine, (step, root))[1]
+    attainable = jnp.stack([jnp.nanmin(entropy, 0), jnp.nanmax(entropy, 0)], -1)
+
+    missed = jnp.isnan(root)
+
+    def excess(log_alpha: Array) -> Array:
+        entropy = mean_entropy(solve(mdp, jnp.exp(log_alpha)), weights)
+        return entropy - target + jnp.where(missed, log_alpha, 0)  # so that no slope is 0 there
+
+    def divide(slope: Callable[[Array], Array], change: Array) -> Array:
+        """Lanes are independent, so the linearised equation is diagonal."""
+        return change / slope(jnp.ones_like(change))
+
+    root = lax.custom_root(excess, jnp.where(missed, 0, root), lambda _, found: found, divide)
+    return spoil(jnp.exp(root), missed), jnp.broadcast_to(attainable, (*root.shape, 2))

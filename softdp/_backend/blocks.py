@@ -1,0 +1,128 @@
+"""A broadcast batch runs as blocks of lanes, in sizes that suit the device.
+
+Lanes that share their transitions form a *group*. A group is cut into *blocks*, inside which the
+lane is the last axis of every array, of length L or 1, so that one pass over the transitions
+serves the whole block.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from softdp._backend.batching import batch_of, nbytes, raise_rank
+from softdp._backend.profile import profile
+from softdp._core.arrays import AnyArray, Shape
+
+T = TypeVar("T")
+Fields = TypeVar("Fields")
+
+
+class Group(Generic[Fields]):
+    """The lanes that share one kernel, numbered in row-major order over `shape`."""
+
+    def __init__(self, kernel: Any, fields: Fields, shape: Shape, lane_bytes: int) -> None:
+        self.kernel, self.fields, self.shape, self.size = kernel, fields, shape, math.prod(shape)
+        device = profile()
+        # A kernel too large for the cache is better read once for many lanes.
+        room = max(device.block_bytes, nbytes(kernel) // 2)
+        widest = min(room // lane_bytes, device.block_lanes)
+        useful = min(widest, self.size)
+        shares = useful > 1 and device.block_gain * kernel.cost(useful) <= kernel.cost(1)
+        self.width = min(2 ** int(math.log2(widest)), self.size) if shares else 1
+
+    def block(self, lanes: AnyArray) -> Fields:
+        """The fields of these lanes, with the lane as the last axis."""
+        rank = len(self.shape)
+        coordinates = jnp.unravel_index(lanes, self.shape) if self.size > 1 else ()
+
+        def gather(x: Array) -> Array:
+            if math.prod(x.shape[:rank]) == 1:
+                return x.reshape(*x.shape[rank:], 1)
+            index = tuple(i if n > 1 else 0 for i, n in zip(coordinates, x.shape, strict=False))
+            return jnp.moveaxis(x[index], 0, -1)
+
+        return jax.tree.map(gather, self.fields)
+
+    def run(self, function: Callable[[Any, Fields], T]) -> T:
+        """Apply a function of (kernel, fields) to every block. Results have the lane first."""
+        blocks = -(-self.size // self.width)
+        lanes = np.minimum(np.arange(blocks * self.width), self.size - 1).astype(np.int32)
+        lanes = lanes.reshape(blocks, self.width)
+        if blocks == 1:
+            return _lanes_first(function(self.kernel, self.block(lanes[0])), self.width)
+        function = jax.jit(function)  # traced once, for its shapes and for the loop
+        shapes = jax.eval_shape(lambda: function(self.kernel, self.block(lanes[0])))
+        return self.fill(lambda _, ids: function(self.kernel, self.block(ids)), shapes, lanes)
+
+    def fill(self, step: Callable[..., T], shapes: T, lanes: AnyArray, *extras: AnyArray) -> T:
+        """Run `step(results so far, lanes[i], *extras[i])` for each block in turn, in place."""
+
+        def write(results: T, inputs: tuple) -> tuple[T, None]:
+            ids = inputs[0]
+            block = _lanes_first(step(results, *inputs), len(ids))
+            return jax.tree.map(lambda whole, part: whole.at[ids].set(part), results, block), None
+
+        empty = jax.tree.map(lambda x: jnp.zeros((self.size, *x.shape[:-1]), x.dtype), shapes)
+        return lax.scan(write, empty, (lanes, *extras))[0]
+
+
+def _lanes_first(block: T, width: int) -> T:
+    return jax.tree.map(
+        lambda x: jnp.moveaxis(jnp.broadcast_to(x, (*x.shape[:-1], width)), -1, 0), block
+    )
+
+
+def map_groups(
+    function: Callable[[Group[Fields]], T],
+    kernel: object,
+    fields: Fields,
+    rank: int,
+    lane_bytes: int,
+    inner: tuple[int, ...] | None = None,
+) -> T:
+    """Apply a function to each group, and give its results the batch's shape.
+
+    Args:
+        lane_bytes: the size of one lane's Q.
+        inner: the axes that run inside a group; by default, all that the kernel is constant on.
+    """
+    batch = batch_of((kernel, fields), rank)
+    if inner is None:
+        inner = tuple(axis for axis, n in enumerate(batch_of(kernel, rank)) if n == 1)
+    outer = tuple(axis for axis in range(rank) if axis not in inner)
+    outer_shape, inner_shape = (tuple(batch[axis] for axis in axes) for axes in (outer, inner))
+    groups = math.prod(outer_shape)
+
+    def one(number: Array | int) -> T:
+        at = dict(zip(outer, jnp.unravel_index(number, outer_shape) if outer else (), strict=True))
+
+        def part(x: Array, rest: int | slice) -> Array:
+            index = [(at[a] if x.shape[a] > 1 else 0) if a in at else rest for a in range(rank)]
+            return x[tuple(index)]
+
+        own_kernel = jax.tree.map(lambda x: part(x, 0), kernel)
+        own_fields = jax.tree.map(lambda x: part(x, slice(None)), fields)
+        return function(Group(own_kernel, own_fields, inner_shape, lane_bytes))
+
+    group_bytes = nbytes(kernel, rank) + lane_bytes * math.prod(inner_shape)
+    together = min(groups, profile().group_bytes // group_bytes)
+    if groups == 1:
+        results = raise_rank(one(0), 1)
+    elif together < profile().fewest_side_by_side:
+        results = lax.map(one, jnp.arange(groups, dtype=np.int32))
+    else:
+        turns = -(-groups // together)
+        numbers = jnp.minimum(jnp.arange(turns * -(-groups // turns), dtype=np.int32), groups - 1)
+        results = lax.map(jax.vmap(one), numbers.reshape(turns, -1))
+        results = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:groups], results)
+
+    def arrange(x: Array) -> Array:
+        x = x.reshape(outer_shape + inner_shape + x.shape[2:])
+        return jnp.moveaxis(x, range(rank), outer + inner)
+
+    return jax.tree.map(arrange, results)

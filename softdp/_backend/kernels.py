@@ -1,0 +1,84 @@
+"""These are the array operations whose plain forms XLA compiles badly on some device or version."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from softdp._backend.profile import profile
+from softdp._core.arrays import AnyArray
+
+T = TypeVar("T")
+
+
+def materialised(x: T) -> T:
+    """The same arrays, but computed once and written to memory, not fused into what reads them."""
+    return lax.optimization_barrier(x)
+
+
+def unfused(x: Array) -> Array:
+    """The same array, for a long reduction to read.
+
+    On a CPU, a reduction that absorbs the arithmetic before it can be 30 times slower. JAX 0.10
+    drops barriers too early to prevent that, but stops at this rounding, which changes nothing.
+    """
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return materialised(x)
+
+
+def _fold(
+    pairwise: Callable, whole: Callable, x: Array, axis: int, keepdims: bool = False
+) -> Array:
+    if x.shape[axis] > profile().unrolled_axis:
+        return whole(unfused(x), axis=axis, keepdims=keepdims)
+    slices = (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis]))
+    folded = functools.reduce(pairwise, slices)
+    return folded if keepdims else lax.squeeze(folded, [axis])
+
+
+def total(x: Array, axis: int, keepdims: bool = False) -> Array:
+    """The sum over an axis that may be short."""
+    return _fold(lax.add, jnp.sum, x, axis, keepdims)
+
+
+def largest(x: Array, axis: int, keepdims: bool = False) -> Array:
+    """The maximum over an axis that may be short."""
+    return _fold(lax.max, jnp.max, x, axis, keepdims)
+
+
+def first_true(flags: Array, axis: int) -> Array:
+    """The index of the first True on an axis; ten times faster than `argmax` on a long one."""
+    index = lax.broadcasted_iota(np.int32, flags.shape, axis)
+    return _fold(lax.min, jnp.min, jnp.where(flags, index, flags.shape[axis] - 1), axis)
+
+
+def max_norm(vectors: Array) -> Array:
+    """The largest magnitude in each lane: `[S, L]` to `[L]`."""
+    return unfused(jnp.abs(vectors)).max(0)
+
+
+def take(table: AnyArray, index: AnyArray | tuple[Array, ...]) -> Array:
+    """`table[index]` for indices known to be in range."""
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def scatter_add(sums: Array, index: AnyArray, amounts: Array) -> Array:
+    """Add `amounts` to `sums[index]`, for indices known to be in range."""
+    return sums.at[index].add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def product(matrix: AnyArray, vectors: AnyArray) -> Array:
+    """A matrix product in full precision; a GPU would otherwise round float32 to 10 bits.
+
+    A CPU always uses full precision, and asking for it selects a kernel ten times slower.
+    """
+    return lax.platform_dependent(
+        matrix,
+        vectors,
+        cpu=functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT),
+        default=functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST),
+    )

@@ -1,0 +1,110 @@
+"""A profile holds everything that depends on the kind of device: sizes, and relative costs.
+
+None of these numbers can make an answer wrong. They only steer how the work is cut up, and which
+of several ways to do it is chosen.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+
+class Costs(NamedTuple):
+    """Rough nanoseconds for one lane, as measured on two CPU cores. Only their ratios matter."""
+
+    dense_entry: float = 0.1  # of the transitions, when one lane reads them from memory
+    dense_entry_in_block: float = 0.015  # when a wide block makes it a matrix product
+    sparse_entry: float = 0.35
+    sparse_entry_in_block: float = 0.06
+    operator_pair: float = 2.0  # a guess, for a function that the user wrote
+    scatter: float = 2.0  # times the cost of the gather that it transposes
+    hard_pair: float = 0.3  # a state and action, in a maximum
+    soft_pair: float = 1.2  # the same with an exponential
+    vector_entry: float = 0.2  # one state, in a pass over a vector
+    test_entry: float = 2.5  # one state, in all the passes of a test of convergence
+    launch: float = 300.0  # the fixed cost of one step of a loop, which a block's lanes share
+    test_launch: float = 3000.0  # the same for a step that tests convergence
+    table_to_matrix: float = 4.0  # building a policy's matrix, in passes over the transitions
+    lu_entry: float = 3.0  # a dense factorisation, for each of its S² entries
+    lu_operation: float = 0.012  # and for each of its S³ operations
+
+
+class HostCosts(NamedTuple):
+    """Rough nanoseconds for a sparse factorisation by SciPy, fitted on chains and grids."""
+
+    call: float = 1.5e5  # leaving the compiled program and coming back
+    entry: float = 30.0  # a non-zero of the matrix
+    fill: float = 12.0  # an entry of its envelope
+    banded_operation: float = 0.8  # an operation in the envelope, if the order is ours
+    ordered_operation: float = 0.03  # the same if SuperLU orders it, and so skips most of them
+    reordering: float = 100.0  # a non-zero, in the search for a narrower band
+    # Before the host has seen the pattern, the price is guessed from these.
+    guessed_call: float = 2e5
+    guessed_passes: float = 20.0  # over the transitions
+    guessed_state: float = 100.0
+    guessed_band: float = 25.0  # for each state and each diagonal of the band
+
+
+class Chunk(NamedTuple):
+    """The most that a sweep solves between two trips to the host."""
+
+    share: float  # of the memory; the solver needs several times the room of its results
+    per_device: bool  # each device has a memory of its own
+    bytes: float
+    lanes: int  # for each device; a longer run of temperatures is no cheaper per lane
+
+
+class Profile(NamedTuple):
+    """How to shape the work for one kind of device."""
+
+    costs: Costs
+    host: HostCosts | None  # None if a program must never call back to the host
+    block_bytes: int  # of one block's Q, which every pass of a backup reads again
+    block_lanes: int  # a wider block gains nothing, and waits longer for its slowest lane
+    group_bytes: int  # of the different models that are solved side by side
+    scratch_entries: int  # of a temporary array that a chunk of a kernel's work may fill
+    chunk: Chunk  # of a sweep in memory
+    stored_chunk: Chunk  # smaller, since it is one file, and is what an interruption loses
+
+    unrolled_axis: int = 12  # XLA runs an axis up to this length faster when it is written out
+    fused_successors: int = 24  # the most columns of a sparse table that one kernel adds up
+    block_gain: float = 3.0  # lanes that gain less from a block run alone, on their chosen rows
+    fewest_side_by_side: int = 8  # for fewer models, `vmap` costs more than it shares
+    always_eliminate: int = 32  # states; elimination is then cheaper than deciding against it
+    most_eliminated: int = 48  # states; up to here it spares compiling the iterative solvers
+    most_elimination_work: int = 2**25  # lanes times S³, past which those solvers repay compiling
+    free_elimination_work: int = 2**19  # the same; below this, sweeps could not save a millisecond
+    largest_factorisation: int = 1024  # states of a format that is not dense already
+    host_from: int = 257  # states; a smaller model never holds a host callback
+    lean_backup: float = 2e4  # a backup cheaper than this is swamped by the adaptive method's logic
+    lean_models: int = 32  # with this many such models, a leaner method repays compiling it
+
+
+# A CPU wants its working set in the cache.
+CPU = Profile(
+    Costs(),
+    HostCosts(),
+    block_bytes=3 * 2**20,
+    block_lanes=2**8,
+    group_bytes=2**16,
+    scratch_entries=2**16,
+    chunk=Chunk(1 / 8, False, 2**30, 2**13),
+    stored_chunk=Chunk(1 / 8, False, 2**28, 2**10),
+)
+# An accelerator wants width. These are estimates: none has been measured on one.
+ACCELERATOR = Profile(
+    Costs(lu_entry=0.3, lu_operation=0.0012),
+    None,
+    block_bytes=2**28,
+    block_lanes=2**16,
+    group_bytes=2**28,
+    scratch_entries=2**25,
+    chunk=Chunk(1 / 4, True, math.inf, 2**16),
+    stored_chunk=Chunk(1 / 4, True, 2**30, 2**14),
+)
+
+
+def profile() -> Profile:
+    """The profile of JAX's default device."""
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR

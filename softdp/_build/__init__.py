@@ -1,0 +1,1 @@
+"""This folder builds models from arrays, environments and events."""

@@ -1,0 +1,193 @@
+"""`from_arrays` builds a model from the dense or sparse matrices that other libraries use."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from softdp._build.assembly import Matrix, SciPyMatrix, assemble, is_sparse
+from softdp._core.arrays import is_traced
+from softdp._core.arrays import AnyArray, as_array, float_type, namespace
+from softdp._core.checks import Checks
+from softdp._core.integers import wide_integers
+from softdp._core.memory import require_memory
+from softdp._model.mdp import MDP
+
+PAIR_BYTES = 32  # even an unlisted pair has a reward, a row and the copies made to check them
+
+
+def from_arrays(
+    P: "ArrayLike | SciPyMatrix | Sequence[SciPyMatrix]",
+    R: "ArrayLike | SciPyMatrix | Sequence[SciPyMatrix]",
+    discount: ArrayLike,
+    *,
+    layout: str,
+    states: ArrayLike | None = None,
+    actions: ArrayLike | None = None,
+    **options: Any,
+) -> MDP:
+    """A model from the arrays of QuantEcon, pymdptoolbox or a textbook.
+
+    Input that is mostly zeros is compressed, and memory then follows the non-zeros.
+
+    Args:
+        P: with layout "sas", `[S, A, S]`, or a SciPy sparse `[S·A, S]`. With "ass", `[A, S, S]`,
+            a list of A matrices (dense or sparse), or a sparse `[A·S, S]`. With "pairs", `[N, S]`,
+            dense or sparse: one row for each allowed pair `(states[n], actions[n])`.
+        R: per state `[S]`, per pair `[S, A]` (`[N]` with "pairs"), or per transition, like `P`.
+            An ending by `exit_prob` is no transition: it pays only a reward that is the same
+            for every successor.
+        options: further arguments of `MDP`.
+    """
+    if layout not in ("sas", "ass", "pairs"):
+        raise ValueError(f'layout must be "sas", "ass" or "pairs", got {layout!r}')
+    if (layout == "pairs") != (states is not None) or (states is None) != (actions is None):
+        raise ValueError('states and actions go together, with layout="pairs"')
+    if is_traced(states, actions):
+        raise TypeError("states and actions set the shape of the model, so they cannot be traced")
+    matrices = _matrices("P", P), _matrices("R", R)
+    if layout == "pairs":
+        return _from_pairs(*matrices, discount, np.asarray(states), np.asarray(actions), options)
+    return _from_layout(*matrices, discount, layout, options)
+
+
+def _from_layout(P: Matrix, R: Matrix, discount: ArrayLike, layout: str, options: dict) -> MDP:
+    """The model from arrays that have a row for every pair."""
+    rows = _as_rows("P", P, layout)
+    size = rows.shape[1]
+    pairs = (size, rows.shape[0] // size)
+    if is_sparse(R) and R.shape == pairs:
+        R = R.toarray()
+    if R.shape == (size,):
+        rewards = namespace(R).broadcast_to(R[:, None], pairs)
+    elif R.shape == pairs:
+        rewards = R
+    elif R.shape == P.shape or (
+        (R.ndim == 3 or is_sparse(R)) and math.prod(R.shape) == math.prod(P.shape)
+    ):
+        rewards = _expected_rewards(rows, _as_rows("R", R, layout), options).reshape(pairs)
+    else:
+        raise ValueError(
+            f"R must have shape {pairs[:1]} (per state), {pairs} (per pair) or that of P, "
+            f"got {R.shape}"
+        )
+    return assemble(rows, rewards, discount, options)
+
+
+def _matrices(name: str, x: "ArrayLike | SciPyMatrix") -> Matrix:
+    """An array, or one sparse matrix with any list of matrices stacked."""
+    from scipy import sparse
+
+    if isinstance(x, np.ndarray) and x.dtype == object:
+        x = list(x)
+    if isinstance(x, list | tuple) and any(map(is_sparse, x)):
+        if is_traced(x):
+            raise TypeError(f"{name} mixes traced and SciPy sparse matrices; make them all dense")
+        if len({np.shape(matrix) for matrix in x}) > 1:
+            raise ValueError(f"the matrices in {name} differ in shape")
+        return sparse.vstack([sparse.csr_array(matrix) for matrix in x], format="csr")
+    return x if is_sparse(x) else as_array(name, x)
+
+
+def _as_rows(name: str, x: Matrix, layout: str) -> Matrix:
+    """The `[S·A, S]` matrix with one row for each s·A + a."""
+    from scipy import sparse
+
+    size = x.shape[-1] if x.ndim else 0
+    if is_sparse(x) and x.ndim == 2 and size and x.shape[0] and x.shape[0] % size == 0:
+        rows = sparse.csr_array(x)
+        if layout == "ass":
+            rows = rows[np.arange(x.shape[0]).reshape(-1, size).T.ravel()]
+        return rows
+    if x.ndim != 3 or 0 in x.shape or x.shape[layout == "ass"] != size:
+        wanted = "[S, A, S]" if layout == "sas" else "[A, S, S]"
+        raise ValueError(f"with layout={layout!r}, {name} must have shape {wanted}, got {x.shape}")
+    if is_sparse(x):
+        return _as_rows(name, x.reshape(-1, size), layout)
+    advice = "Pass SciPy sparse matrices, or softdp.Sparse to MDP."
+    require_memory(math.prod(x.shape) * x.dtype.itemsize, f"a dense {name} of {x.shape}", advice)
+    return (x if layout == "sas" else x.swapaxes(0, 1)).reshape(-1, size)
+
+
+def _expected_rewards(rows: Matrix, rewards: Matrix, options: dict) -> AnyArray:
+    """The `[N]` sums Σ p·r of `[N, S]` matrices. The reward of an impossible step is ignored.
+
+    A reward that is the same for every successor belongs to the pair, so an ending pays it too.
+    """
+    from scipy import sparse
+
+    if rewards.shape != rows.shape:
+        raise ValueError("rewards per transition must have the shape of P")
+    if is_traced(rows, rewards):  # one of them is dense already, and SciPy cannot be traced
+        rows, rewards = (x.toarray() if is_sparse(x) else x for x in (rows, rewards))
+    expected: AnyArray
+    if is_sparse(rows) or is_sparse(rewards):
+        entries = sparse.coo_array(rows)
+        paid = np.where(entries.data > 0, np.ravel(rewards[entries.row, entries.col]), 0)
+        expected = np.bincount(entries.row, entries.data * paid, rows.shape[0])
+    else:
+        expected = (rows * namespace(rows, rewards).where(rows > 0, rewards, 0)).sum(-1)
+    if options.get("exit_prob") is None:
+        return expected
+    low, high = (
+        x.toarray().ravel() if is_sparse(x) else x for x in (rewards.min(1), rewards.max(1))
+    )
+    return namespace(expected, low).where(low == high, low, expected)
+
+
+def _from_pairs(
+    P: Matrix,
+    R: Matrix,
+    discount: ArrayLike,
+    states: np.ndarray,
+    actions: np.ndarray,
+    options: dict,
+) -> MDP:
+    """The model from `[N, S]` rows for the `[N]` listed pairs. The others are forbidden."""
+    from scipy import sparse
+
+    checks = Checks()
+    if P.ndim != 2 or 0 in P.shape or not states.shape == actions.shape == P.shape[:1]:
+        raise ValueError(
+            f'with layout="pairs", P must have shape [N, S], and states and actions [N]; got '
+            f"{P.shape}, {states.shape} and {actions.shape}"
+        )
+    if states.dtype.kind not in "iu" or actions.dtype.kind not in "iu":
+        raise ValueError("states and actions must be integers")
+    size, states, actions = P.shape[1], wide_integers(states), wide_integers(actions)
+    checks.within("states", states, 0, size - 1, f"from 0 to {size - 1}", 0)
+    checks.within("actions", actions, 0, np.inf, "at least 0", 0)
+    width = int(actions.max()) + 1
+    pair = states.astype(np.int64) * width + actions
+    repeated = np.ones(len(pair), bool)
+    repeated[np.unique(pair, return_index=True)[1]] = False
+    checks.refuse("actions", repeated, actions, "is {}, which this state already lists")
+    if R.shape == P.shape:
+        R = sparse.csr_array(R) if is_sparse(R) else R
+        R = _expected_rewards(P if is_traced(P) else sparse.csr_array(P), R, options)
+    if R.shape != pair.shape:
+        raise ValueError(f"R must have shape {pair.shape} or that of P, got {R.shape}")
+    require_memory(
+        size * width * PAIR_BYTES, f"{size:,} states × {width:,} actions", "Renumber the actions."
+    )
+    rewards = _placed(R, pair, size * width, -np.inf, float_type(R, P))
+    if is_traced(P):
+        rows = _placed(P, pair, size * width, 0, float_type(P))
+    else:
+        entries = sparse.coo_array(P)
+        places = pair[entries.row], entries.col
+        rows = sparse.csr_array((entries.data, places), (size * width, size))
+    return assemble(rows, rewards.reshape(size, width), discount, options)
+
+
+def _placed(x: AnyArray, places: np.ndarray, size: int, fill: float, dtype: np.dtype) -> AnyArray:
+    """`[size, ...]`, with the `[N, ...]` rows of `x` at the `[N]` places and `fill` elsewhere."""
+    shape = size, *x.shape[1:]
+    if is_traced(x):
+        return jnp.full(shape, fill, dtype).at[places].set(x.astype(dtype))
+    table = np.full(shape, fill, dtype)
+    table[places] = x
+    return table

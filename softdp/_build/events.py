@@ -1,0 +1,129 @@
+"""`from_events` builds a model from a function of a state, an action and a random event."""
+
+import math
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from softdp._build.event_rows import Events, Given, Step
+from softdp._core.arrays import AnyArray, as_array, concrete, lenient, to_device
+from softdp._core.checks import BadValue, count, row_tolerance, shaped
+from softdp._core.integers import wide_integers
+from softdp._core.memory import memory_limit, require_memory
+from softdp._model.mdp import MDP
+
+TABLE_SHARE = 1 / 8  # of the memory; building a table takes several times its size
+PAIR_BYTES = 48  # even without a table, each pair has a reward, a scale and their checked copies
+INDEX_LIMIT = 2**31  # states and pairs are numbered in int32
+
+Integers = TypeVar("Integers", int, np.ndarray, Array)
+
+
+class TupleSpace:
+    """Numbers the tuples of small integers, with `0 <= t[i] < sizes[i]`, in row-major order."""
+
+    def __init__(self, *sizes: int) -> None:
+        self.sizes = tuple(count("each size", size) for size in sizes)
+        self.size = math.prod(self.sizes)
+        if not self.sizes or self.size >= INDEX_LIMIT:
+            raise ValueError(f"a TupleSpace needs from 1 to 2³¹ − 1 tuples, got sizes {sizes}")
+
+    def encode(self, *parts: int | AnyArray) -> int | AnyArray:
+        """The number of a tuple, or −1, which no model accepts, if a part is out of range."""
+        number: int | AnyArray = 0
+        inside: bool | AnyArray = True
+        for part, size in zip(map(wide_integers, parts), self.sizes, strict=True):
+            number, inside = number * size + part, inside & (part >= 0) & (part < size)
+        return (number + 1) * inside - 1
+
+    def decode(self, number: Integers) -> tuple[Integers, ...]:
+        """The tuple with this number."""
+        number = wide_integers(number)
+        return tuple(
+            number // math.prod(self.sizes[i + 1 :]) % size for i, size in enumerate(self.sizes)
+        )
+
+
+@lenient
+def from_events(
+    step: Step,
+    num_states: int,
+    num_actions: int,
+    num_events: int,
+    discount: ArrayLike,
+    *,
+    params: Any = None,
+    max_table_bytes: float | None = None,
+    **options: Any,
+) -> MDP:
+    """A model from `step(params, s, a, e) -> (next_state, reward, prob)` on integer scalars.
+
+    Expected rewards are computed once. If the transitions fit in a table they are kept there, with
+    repeated successors merged; otherwise each backup recomputes them in chunks.
+
+    Args:
+        step: a JAX function. `prob` is the chance of event e, given s and a. An event of chance 0
+            is ignored. A reward of −inf forbids the action, if its event is possible or none is.
+        params: a pytree of arrays for `step`. Derivatives reach it.
+        max_table_bytes: by default an eighth of the device's memory.
+        options: further arguments of `MDP`. With `exit_prob`, the chances sum to `1 - exit_prob`,
+            and a step that ends the episode pays the mean reward of the events too. Where
+            `exit_prob` is 1, the chances either sum to 1, or are all 0 beside one reward.
+    """
+    sizes = zip(("states", "actions", "events"), (num_states, num_actions, num_events), strict=True)
+    model = Events(step, *(count(f"num_{name}", size) for name, size in sizes))
+    pairs = model.states * model.actions
+    what = f"a model with {model.states:,} states and {model.actions:,} actions"
+    require_memory(
+        pairs * PAIR_BYTES if pairs < INDEX_LIMIT else math.inf, what, "Coarsen the states."
+    )
+    room = memory_limit() * TABLE_SHARE if max_table_bytes is None else max_table_bytes
+    params = jax.tree.map(lambda x: to_device(as_array("params", x)), params)
+
+    given = Given(params, _sure_exit(model, options.get("exit_prob")))
+    transitions, rewards = model.table(given, room) or model.operator(given)
+    try:
+        return MDP(transitions, rewards, discount, **options)
+    except BadValue as error:
+        if error.argument.startswith(("transitions", "rewards")):
+            _blame_an_event(model, given, *error.index[:2])
+        raise
+
+
+def _sure_exit(model: Events, exit_prob: ArrayLike | None) -> jax.Array | None:
+    """The `[S, A]` pairs that end the episode for certain, in every lane."""
+    if exit_prob is None:
+        return None
+    exits = shaped("exit_prob", exit_prob, (model.states, model.actions))
+    sure = exits >= 1 - row_tolerance(1)
+    return to_device(sure.all(tuple(range(sure.ndim - 2))))
+
+
+def _blame_an_event(model: Events, given: Given, state: int, action: int) -> None:
+    """Raise an error that names the call of `step` behind a bad row, if one call is to blame."""
+    outcomes = model.outcomes(given.params, np.array(state, np.int32), np.array([action], np.int32))
+    successor, reward, prob = (np.asarray(concrete(x))[0] for x in outcomes)
+    ends = given.sure_exit is not None and bool(
+        np.asarray(concrete(given.sure_exit))[state, action]
+    )
+    outside = ((successor < 0) | (successor >= model.states)) & (not ends)
+    for name, values, bad in (
+        ("prob", prob, ~((prob >= 0) & (prob < np.inf))),
+        ("next_state", successor, (prob > 0) & outside),
+        ("reward", reward, (prob > 0) & ~(reward < np.inf)),
+    ):
+        if bad.any():
+            event = int(bad.argmax())
+            raise ValueError(
+                f"step(params, s={state}, a={action}, e={event}) returned an invalid {name}, "
+                f"{values[event]}"
+            ) from None
+    if ends and not prob.any():
+        raise ValueError(
+            f"step(params, s={state}, a={action}, e) ends the episode, but its reward is unclear: "
+            f"every event has probability 0, and they pay {np.unique(reward)}. Give them one "
+            "finite reward, or probabilities that sum to 1."
+        ) from None

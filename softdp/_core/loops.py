@@ -1,0 +1,48 @@
+"""This is the control flow for blocks of lanes. A body masks its own work, lane by lane."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flags: Array) -> Array:
+    """Whether any flag is set, across an enclosing `vmap` too.
+
+    On a batched condition, `lax.cond` would run both branches and copy what the lanes share.
+    """
+    return flags.any()
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: list, flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False
+
+
+def loop(running: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    """Repeat the body for as long as any lane is running."""
+    return lax.while_loop(lambda state: anywhere(running(state)), body, state)
+
+
+def when(wanted: Array, update: Callable[[T], T], state: T) -> T:
+    """`update(state)` if any lane wants it."""
+    return lax.cond(anywhere(wanted), update, lambda state: state, state)
+
+
+def select(condition: Array, new: T, old: T) -> T:
+    """`where` on every leaf of a pytree whose last axis is the lane."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def only_if(condition: Array, make: Callable[[], T]) -> T:
+    """`make()`, or unread memory of the same shapes."""
+    make = jax.jit(make)
+    shapes = jax.eval_shape(make)
+    return lax.cond(
+        condition, make, lambda: jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), shapes)
+    )

@@ -1,1 +1,0 @@
-"""Transition formats. A new one subclasses `base.Format`; no solver asks which it has."""

@@ -1,0 +1,103 @@
+"""One attempt at a system spends a budget on the cheapest solver that makes progress.
+
+It sweeps while that converges fast, then turns to BiCGSTAB, and factorises once the iterations have
+cost as much as that would. Nothing here checks the answer.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from softdp._backend.kernels import max_norm
+from softdp._backend.profile import profile
+from softdp._core.loops import select, when
+from softdp._linear import krylov
+from softdp._linear.direct import direct_solver, first_price
+from softdp._linear.system import Request, System
+from softdp._transitions.base import Kernel
+
+FEW_SWEEPS = 16  # every attempt gets this many, and BiCGSTAB needs more to beat them
+MOST_SWEEPS = 8  # between two tests; more would overshoot the goal
+FAST_SWEEP = 0.8  # BiCGSTAB cannot beat sweeps that each shrink the residual by this factor
+DAMPING = 0.9  # of the sweeps inside BiCGSTAB
+FEWEST_STEPS = 4  # with a smaller budget left, BiCGSTAB is not worth starting
+TRIAL_SHARE = 1 / 16  # of a factorisation's known price, which iterating may still try first
+FINEST_GOAL = 16  # roundings; no iteration shrinks a residual further in one go
+
+
+class Effort(NamedTuple):
+    """What a lane has learned about the cost of its systems, in the units of `Kernel.cost`."""
+
+    budget: Array  # for the next attempt
+    spent: Array
+    price: Array  # of a factorisation
+    factorised: Array  # so the price is a real one
+    prefers_sweeps: Array  # BiCGSTAB has just failed
+
+    @staticmethod
+    def none(kernel: Kernel, states: int, like: Array) -> "Effort":
+        """The state before the first system. `like` has one number per lane."""
+        zero = jnp.zeros_like(like)
+        return Effort(zero, zero, zero + first_price(kernel, states), zero > 0, zero > 0)
+
+
+class Attempt(NamedTuple):
+    """The outcome of an attempt."""
+
+    x: Array  # [S, L]; in a deflated lane, up to a constant
+    ratio: Array  # the residual that is left, relative to b
+    finished: Array
+    effort: Effort
+
+
+def sweep_cost(system: System, rhs: Array) -> Array:
+    """The cost of one application of the chain, for each lane."""
+    costs, (states, lanes) = profile().costs, rhs.shape
+    work = jnp.asarray(system.chain.cost * (costs.scatter if system.transposed else 1), rhs.dtype)
+    return work + (costs.vector_entry * states + costs.launch / lanes)
+
+
+def attempt(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effort) -> Attempt:
+    """Try to shrink the residual of `rhs[S, L]` by the factor `goal`, in the wanted lanes."""
+    rhs = system.project(rhs)
+    costs, (states, lanes), scale = profile().costs, rhs.shape, max_norm(rhs)
+    rhs, wanted = jnp.where(scale > 0, rhs / scale, 0), wanted & (scale > 0)
+    goal = jnp.maximum(goal, FINEST_GOAL * jnp.finfo(rhs.dtype).eps)
+    # There are enough sweeps between two tests of the residual to cost twice what a test does.
+    sweep, test = sweep_cost(system, rhs), costs.test_entry * states + costs.test_launch / lanes
+    sweeps = jnp.clip(jnp.round(2 * test / sweep), 1, MOST_SWEEPS)
+    step_cost, direct = sweeps * sweep + test, direct_solver(system, states)
+
+    # This is the rule of rent or buy: factorise once iterating has cost about that much.
+    budget = jnp.maximum(effort.budget, FEW_SWEEPS * step_cost / sweeps)
+    price, factorised = effort.price, effort.factorised
+    allowance = jnp.maximum(budget, effort.spent / 2)
+    affordable = price <= allowance
+    trial = jnp.where(affordable & factorised, TRIAL_SHARE * price, price) if direct else budget
+    limit = jnp.minimum(budget, trial) / step_cost
+
+    patience = jnp.where(effort.prefers_sweeps | (limit * sweeps < 2 * FEW_SWEEPS), limit, 0)
+    plain, damped = (krylov.preconditioner(system, sweeps, damping) for damping in (1, DAMPING))
+    swept, left = krylov.richardson(plain, rhs, goal, wanted, patience, FAST_SWEEP**sweeps)
+    onward = wanted & (swept.size > goal) & (swept.steps + FEWEST_STEPS <= limit)
+    tried = krylov.bicgstab(damped, swept, left, goal, onward, limit)
+    helped = tried.size < jnp.maximum(swept.size / 2, goal)
+    x, ratio, _ = select(helped, tried, swept)
+    failed = ~helped & (tried.steps - swept.steps > FEW_SWEEPS)
+    spent = effort.spent + tried.steps * step_cost
+
+    if direct is not None:
+        asking = wanted & (ratio > goal) & affordable
+
+        def factorise(state: tuple) -> tuple:
+            weights = system.choice.weights()
+            answer, quoted = direct(Request(weights, rhs, system.deflated, asking, allowance))
+            solved = asking & jnp.isfinite(max_norm(answer))
+            done = select(solved, (answer, 0 * ratio, spent + quoted), state[:3])
+            return (*done, jnp.where(asking, quoted, price), factorised | solved)
+
+        state = x, ratio, spent, price, factorised
+        x, ratio, spent, price, factorised = when(asking, factorise, state)
+    effort = select(wanted, Effort(budget, spent, price, factorised, failed), effort)
+    return Attempt(x * scale, jnp.where(wanted, ratio, 0), ~wanted | (ratio <= goal), effort)

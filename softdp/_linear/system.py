@@ -1,0 +1,68 @@
+"""A system is the matrix I − G of each lane in a block, where G = γP_π, or its transpose."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from softdp._backend.kernels import max_norm, unfused
+from softdp._transitions.base import Choice, Kernel
+
+
+class Solvers(NamedTuple):
+    """Which linear solvers a program holds."""
+
+    eliminates: bool  # Gaussian elimination alone, which compiles far less than the others
+    callbacks: bool  # a sparse factorisation may call back to the host
+
+
+class System:
+    """I − G for L lanes, on `[S, L]` vectors.
+
+    Where every row of G has the same sum, a constant vector is the slowest mode, and is known in
+    closed form. Such a lane is `deflated`: it is solved on the vectors whose mean is 0.
+    """
+
+    def __init__(
+        self, kernel: Kernel, choice: Choice, deflated: Array, solvers: Solvers, transposed: bool
+    ) -> None:
+        self.kernel, self.choice, self.deflated = kernel, choice, deflated
+        self.solvers, self.transposed = solvers, transposed
+        if solvers.eliminates:  # its chain is applied seldom or never
+            weights = choice.weights()
+            self.choice = choice._replace(weights=lambda: weights)
+            self.chain = kernel.weighted_chain(weights, transposed)
+        else:
+            self.chain = kernel.chain(choice, transposed)
+
+    def project(self, v: Array) -> Array:
+        """`v` without its mean, in the deflated lanes."""
+        return v - jnp.where(self.deflated, unfused(v).mean(0), 0.0)
+
+    def norm(self, v: Array) -> Array:
+        """The norm in which the inverse is at most 1/leak."""
+        return unfused(jnp.abs(v)).sum(0) if self.transposed else max_norm(v)
+
+    def apply(self, v: Array) -> Array:
+        """(I − G)v."""
+        return v - self.chain.using(lambda apply: apply(v))
+
+    def matrix(self, weights: Array, deflated: Array) -> Array:
+        """The `[S, S]` matrix of one lane, before any transposition.
+
+        Deflation moves the eigenvalue of the constant vector up by 1. The diagonal is raised by a
+        rounding, so that no matrix is singular.
+        """
+        states = len(weights)
+        diagonal = (1 + 2 * jnp.finfo(weights.dtype).eps) * jnp.eye(states, dtype=weights.dtype)
+        return diagonal - self.kernel.matrix(weights) + deflated.astype(weights.dtype) / states
+
+
+class Request(NamedTuple):
+    """The systems to factorise."""
+
+    weights: Array  # [S, A, L]
+    rhs: Array  # [S, L]
+    deflated: Array  # [L]
+    wanted: Array  # [L]
+    allowance: Array  # [L]: decline if the price is higher

@@ -1,0 +1,165 @@
+"""These are the results that solvers give, and the one place that reports their failures."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from softdp._core.arrays import concrete, lenient
+from softdp._core.checks import first_index, subscript
+from softdp._core.derivatives import per_entry, spoil
+from softdp._core.records import record
+from softdp._core.status import CONVERGED, INVALID, PRECISION_LIMIT, ConvergenceError, Status
+from softdp._regularisers.base import Regulariser
+
+
+@record
+class Certified:
+    """What every solver reports about each lane."""
+
+    error_bound: Array
+    iterations: Array
+    status: Array
+
+    @property
+    def converged(self) -> Array:
+        return self.status == CONVERGED
+
+
+R = TypeVar("R", bound=Certified)
+
+
+@record
+class Greedy(Certified):
+    """A result with a policy, which is derived from Q − V so that an offset cannot blur it."""
+
+    _advantage: Array  # [..., S, A]: Q − V, finite or −inf even in a failed lane
+    _alpha: Array  # [...]; NaN in a lane whose value is NaN
+    _log_weights: Array | None
+    _regulariser: Regulariser
+
+    @property
+    def policy(self) -> Array:
+        """`[..., S, A]` probabilities. At α = 0 they are split over the actions that tie."""
+        return _policy(self._regulariser.policy, self._advantage, self._alpha, self._log_weights)
+
+    @property
+    def log_policy(self) -> Array:
+        """The logarithm of `policy`; finite where a soft policy merely underflows."""
+        return _policy(
+            self._regulariser.log_policy, self._advantage, self._alpha, self._log_weights
+        )
+
+    @property
+    def action(self) -> Array:
+        """`[..., S]`, the likeliest action, or −1 in a lane whose values are NaN.
+
+        At γ = 1, ties break toward the exit.
+        """
+        return _mode(self._regulariser, self._advantage, self._alpha, self._log_weights)
+
+    @property
+    def entropy(self) -> Array:
+        """`[..., S]`, −Σ π log(π/w): the plain entropy, unless the model has action weights."""
+        return _policy(
+            self._regulariser.greedy_bonus, self._advantage, self._alpha, self._log_weights
+        )
+
+
+@record
+class Solution(Greedy):
+    """The result of `solve`. With a horizon, a time axis precedes the state axis.
+
+    Attributes:
+        value: `[..., S]`.
+        error_bound: `[...]`, a bound on max|value − V*| that includes rounding.
+        iterations: `[...]`, the number of Bellman backups.
+        status: `[...]`, a `Status`.
+    """
+
+    value: Array
+
+    @property
+    def q(self) -> Array:
+        """`[..., S, A]` action values: −inf where forbidden, 0 in terminal states."""
+        return self.value[..., None] + self._advantage
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@lenient
+def _policy(function: Callable, advantage: Array, alpha: Array, log_weights: Array | None) -> Array:
+    failed = jnp.isnan(alpha)
+    alpha = per_entry(jnp.where(failed, 1.0, alpha), advantage)
+    return spoil(function(advantage, alpha, log_weights, advantage.ndim - 1), failed)
+
+
+@jax.jit
+@lenient
+def _mode(
+    regulariser: Regulariser, advantage: Array, alpha: Array, log_weights: Array | None
+) -> Array:
+    alpha = per_entry(alpha, advantage)
+    if log_weights is not None:
+        advantage = jnp.where(
+            alpha > 0,
+            regulariser.log_policy(advantage, alpha, log_weights, advantage.ndim - 1),
+            advantage,
+        )
+    return jnp.where(jnp.isnan(alpha[..., 0]), -1, jnp.argmax(advantage, -1))
+
+
+def report(result: R, numbers: tuple[str, ...], strict: bool) -> R:
+    """Apply the failure table: raise if the verdict is known, else put NaN into `numbers`."""
+    status = concrete(result.status)
+    if status is None:
+        return _masked(result, numbers, bool(strict))
+    if not status.any():
+        return result
+    if (invalid := status == Status.INVALID).any():
+        lane = subscript("mdp", first_index(invalid, status.shape))
+        raise ValueError(f"{lane} has invalid values. Build it outside jit and vmap to see which.")
+    if strict:
+        raise ConvergenceError(_explanation(result, status), result)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _masked(result: R, numbers: tuple[str, ...], strict: bool) -> R:
+    failed = result.status == INVALID
+    if strict:
+        failed = ~result.converged & (result.status != PRECISION_LIMIT)
+    changes = {name: spoil(getattr(result, name), failed) for name in numbers}
+    if isinstance(result, Greedy):
+        changes["_alpha"] = jnp.where(failed, jnp.nan, result._alpha)
+    changes["error_bound"] = jnp.where(failed, jnp.inf, result.error_bound)
+    return type(result)(**{**vars(result), **changes})
+
+
+def _explanation(result: Certified, status: np.ndarray) -> str:
+    index = first_index(status != 0, status.shape)
+    bounds, backups = (np.asarray(concrete(x)) for x in (result.error_bound, result.iterations))
+    reachable = 2 * bounds.max(where=status == Status.PRECISION_LIMIT, initial=0)
+    remedy = (
+        'use float64: call jax.config.update("jax_enable_x64", True) and pass float64 arrays'
+        if bounds.dtype == np.float32
+        else "rescale the model; float64 is the widest type"
+    )
+    cause = {
+        Status.MAX_ITER: f"no convergence in {backups[index]} backups; the error bound is "
+        f"{bounds[index]:.3g}. Raise max_iter, or pass strict=False to get the last iterate",
+        Status.DIVERGED: f"the values diverge: there is no solution that is finite in "
+        f"{bounds.dtype}. At discount 1, some loop gains reward or entropy, cannot be left, or "
+        "has rewards that cancel",
+        Status.PRECISION_LIMIT: f"tol is below what {bounds.dtype} can certify for this model. "
+        f"The reachable tolerance is {reachable:.2g}; ask for that, or {remedy}",
+        Status.MULTICHAIN: "the long-run reward differs between states (the model is multichain), "
+        "so there is no single gain",
+    }[Status(status[index])]
+    if not index:
+        return cause
+    failures = np.count_nonzero(status)
+    return f"{failures} of {status.size} lanes failed. First, {subscript('lane', index)}: {cause}"

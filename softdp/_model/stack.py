@@ -1,0 +1,92 @@
+"""A list of models becomes one batch, once they are brought to a common form."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from softdp._core.arrays import AnyArray, as_array, float_type, namespace, to_device
+from softdp._core.memory import require_memory
+from softdp._model.arrays import ModelArrays
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays
+from softdp._transitions.base import Format
+
+_OPTIONAL = ("exit_prob", "terminal", "log_weights", "initial", "final_value")
+
+
+def stack(mdps: Iterable[MDP]) -> MDP:
+    """One model with a new first batch axis. The models must have the same size and horizon.
+
+    Tables of different formats or widths are brought to a common one. Operators must share their
+    functions and the shapes of their params. A float32 model among float64 ones is widened, and its
+    error bound still covers the digits that it has lost.
+    """
+    mdps = list(mdps)
+    if not mdps:
+        raise ValueError("stack needs at least one model")
+    models = [arrays_of(mdp) for mdp in mdps]
+    sizes = [(m.num_states, m.num_actions, m.horizon, m.batch_shape) for m in mdps]
+    for i, size in enumerate(sizes):
+        if size != sizes[0]:
+            raise ValueError(
+                f"mdps[{i}] has (S, A, horizon, batch) = {size}, but mdps[0] has {sizes[0]}"
+            )
+    used = [name for name in _OPTIONAL if any(getattr(p, name) is not None for p in models)]
+    dtype = float_type(*(model.rewards for model in models))
+    kernels = _alike([_in_precision(model, dtype) for model in models], len(mdps[0].batch_shape))
+    criteria = tuple(sorted({name for model in models for name in model.criteria}))
+    models = [
+        dataclasses.replace(_filled(mdp, used), kernel=kernel, criteria=criteria)
+        for mdp, kernel in zip(mdps, kernels, strict=True)
+    ]
+    needed = len(mdps) * sum(x.nbytes for x in jax.tree.leaves(models[0]))
+    require_memory(
+        needed, f"a stack of {len(mdps):,} models", "Use softdp.Sparse, or smaller stacks."
+    )
+
+    def join(*leaves: AnyArray) -> Array:
+        arrays = [as_array("mdps", x) for x in leaves]
+        xp = namespace(*arrays)
+        return to_device(xp.stack(xp.broadcast_arrays(*arrays)))
+
+    names = mdps[0]._names if all(m._names == mdps[0]._names for m in mdps) else (None, None)
+    return from_model_arrays(jax.tree.map(join, *models), names)
+
+
+def _in_precision(model: ModelArrays, dtype: np.dtype) -> Format:
+    """The model's transitions, with rows that sum to 1 in this precision."""
+    if model.rewards.dtype == dtype:
+        return model.kernel
+    return model.kernel.normalised(model.rewards.shape[-2], model.rewards.shape[-1], dtype)[0]
+
+
+def _filled(mdp: MDP, used: list[str]) -> ModelArrays:
+    """The arrays of a model, with defaults in place of the optional ones that others have."""
+    model = arrays_of(mdp)
+    defaults: dict[str, Any] = {
+        name: jnp.log(mdp.action_weights) if name == "log_weights" else getattr(mdp, name)
+        for name in used
+        if getattr(model, name) is None
+    }
+    return dataclasses.replace(model, **defaults)
+
+
+def _alike(kernels: list[Format], rank: int) -> list[Format]:
+    def layout(kernel: Format) -> tuple:
+        leaves, tree = jax.tree.flatten(kernel)
+        return tree, [x.shape[rank:] for x in leaves]
+
+    if all(layout(kernel) == layout(kernels[0]) for kernel in kernels):
+        return kernels
+    tables: list[Any] = [kernel.tabulated() for kernel in kernels]
+    width = max(table.probs.shape[-1] for table in tables)
+
+    def widened(x: AnyArray) -> AnyArray:
+        x = as_array("mdps", x)
+        return namespace(x).pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+
+    return [jax.tree.map(widened, table) for table in tables]

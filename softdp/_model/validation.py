@@ -1,0 +1,135 @@
+"""Validation takes the arguments of `MDP` to the form in which a model is kept."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softdp._backend.batching import batch_of, raise_rank
+from softdp._core.arrays import AnyArray, concrete, namespace, pad_rank, to_device, where, widen
+from softdp._core.checks import Checks, row_tolerance, rows_with
+from softdp._core.derivatives import repair
+from softdp._core.precision import precision
+from softdp._model.arrays import ModelArrays, criteria_for
+from softdp._transitions.base import Format
+from softdp._transitions.rows import Rows
+
+
+def checked_discounts(
+    checks: Checks, discount: AnyArray, dtype: np.dtype
+) -> tuple[AnyArray, AnyArray]:
+    wide = discount.dtype if discount.dtype == np.float64 else dtype
+    discount = checks.within("discount", widen(discount, wide), 0, 1, "in [0, 1]", 0)
+    return discount, 1 - discount
+
+
+def checked_rewards(
+    checks: Checks, rewards: AnyArray, allowed: AnyArray, terminal: AnyArray | None, dtype: np.dtype
+) -> AnyArray:
+    """Stored rewards, given which actions the other arguments allow."""
+    rewards = widen(rewards, dtype)
+    allowed = allowed & (rewards != -np.inf)
+    if terminal is not None:
+        allowed = allowed & ~terminal[..., None]
+    bad = allowed & ~(abs(rewards) <= np.finfo(dtype).max)
+    problem = f"is {{}}; a reward must be finite in {dtype}, or -inf to forbid the action"
+    checks.refuse("rewards", bad, rewards, problem, 2)
+    stuck = ~namespace(allowed).any(allowed, -1)
+    problem = "has no allowed action (see action_mask, action_weights, rewards) and is not terminal"
+    checks.refuse("state", stuck if terminal is None else stuck & ~terminal, stuck, problem, 1)
+    stand_in = stuck[..., None] & (np.arange(rewards.shape[-1]) == 0)
+    return where(allowed, repair(rewards, bad, 0.0), where(stand_in, 0.0, -np.inf))
+
+
+def _exits(checks: Checks, rows: Rows, given: AnyArray | None, live: AnyArray) -> AnyArray | None:
+    """Check the rows that are in use, and give the chance of ending in each."""
+    for name, bad, values, problem in rows.faults:
+        broken = rows_with(bad) & live
+        if (known := concrete(broken)) is None:
+            checks.refuse(name, broken, values, problem, 2)
+        elif known.any():
+            checks.refuse(name, bad & live[..., None], values, problem, 3)
+    slack = row_tolerance(rows.terms)[..., None, None]
+    target, exits = "1", None
+    if given is not None:
+        bad = live & ~((given >= -slack) & (given <= 1 + slack))
+        checks.refuse("exit_prob", bad, given, "is {}; it must be in [0, 1]", 2)
+        target, exits = "1 - exit_prob", where(given >= 0, where(given > 1, 1.0, given), 0.0)
+    bad = live & ~(abs(rows.mass - 1 + (0 if exits is None else exits)) <= slack)
+    checks.refuse("transitions", bad, rows.mass, f"sums to {{}}, not {target}", 2)
+    return None if exits is None else where(rows.mass > 0, exits, 1.0)
+
+
+def validated(
+    transitions: Format, arrays: dict[str, AnyArray], dtype: np.dtype, horizon: int | None
+) -> ModelArrays:
+    checks = Checks()
+    discount, one_minus_discount = checked_discounts(checks, arrays["discount"], dtype)
+    terminal = log_weights = initial = final_value = None
+    allowed: AnyArray = np.array(True)
+    if "action_mask" in arrays:
+        allowed = checks.flags("action_mask", arrays["action_mask"], 2)
+    if "terminal" in arrays:
+        terminal = checks.flags("terminal", arrays["terminal"], 1)
+        allowed = allowed & ~terminal[..., None]
+    if "action_weights" in arrays:
+        weights = widen(arrays["action_weights"], dtype)
+        bad = allowed & ~((weights >= 0) & (weights < np.inf))
+        checks.refuse("action_weights", bad, weights, "is {}; it must be finite and >= 0", 2)
+        weights = repair(weights, bad, 1.0)
+        allowed = allowed & (weights > 0)
+        log_weights = namespace(weights, allowed).log(where(allowed, weights, 1.0))
+    rewards = checked_rewards(checks, arrays["rewards"], allowed, terminal, dtype)
+
+    kernel, rows = transitions.normalised(rewards.shape[-2], rewards.shape[-1], dtype)
+    exits = widen(arrays["exit_prob"], dtype) if "exit_prob" in arrays else None
+    exits = _exits(checks, rows, exits, allowed & (arrays["rewards"] != -np.inf))
+    if terminal is not None:
+        exits = where(
+            terminal[..., None], 1.0, np.zeros(rewards.shape[-1]) if exits is None else exits
+        )
+    if "initial" in arrays:
+        initial = checks.distribution("initial", arrays["initial"], dtype, 1)
+    if "final_value" in arrays:
+        final_value = arrays["final_value"]
+        final_value = final_value if terminal is None else where(terminal, 0, final_value)
+        final_value = widen(final_value, dtype)
+        bad = ~(abs(final_value) <= np.finfo(dtype).max) & (final_value != -np.inf)
+        problem = f"is {{}}; it must be finite in {dtype}, or -inf to forbid ending there"
+        checks.refuse("final_value", bad, final_value, problem, 1)
+        final_value = repair(final_value, bad, 0.0)
+
+    leaves = (
+        kernel, rewards, discount, one_minus_discount, rows.roundings * 1.0,
+        np.array(precision(dtype).roundoff), checks.valid,
+        exits, terminal, log_weights, initial, final_value,
+    )  # fmt: skip
+    cast = jax.tree.map(lambda x: _cast(x, dtype), leaves)
+    return ModelArrays(*cast, horizon=horizon, criteria=criteria_for(one_minus_discount, horizon))  # type: ignore[misc]
+
+
+def _cast(x: AnyArray, dtype: np.dtype) -> AnyArray:
+    return x.astype(dtype, copy=False) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+_CORE_AXES = {
+    "rewards": 2, "exit_prob": 2, "log_weights": 2, "terminal": 1, "initial": 1, "final_value": 1,
+    "discount": 0, "one_minus_discount": 0, "roundings": 0, "roundoff": 0, "valid": 0,
+}  # fmt: skip
+
+
+def on_device(model: ModelArrays, rank: int, kernel_rank: int) -> ModelArrays:
+    """Give every leaf `rank` batch axes, and put it on the device."""
+    padded = {
+        name: pad_rank(x, rank + core)
+        for name, core in _CORE_AXES.items()
+        if (x := getattr(model, name)) is not None
+    }
+    kernel = raise_rank(model.kernel, rank - kernel_rank)
+    # This lets `lax.map` and `lax.scan` run over a batch that was built with one discount.
+    lanes = np.broadcast_shapes(batch_of(kernel, rank), padded["rewards"].shape[:rank])
+    for name in (name for name, core in _CORE_AXES.items() if core == 0):
+        x = padded[name]
+        padded[name] = namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, lanes))
+    return jax.tree.map(to_device, dataclasses.replace(model, kernel=kernel, **padded))

@@ -1,0 +1,251 @@
+"""The Bellman operator backs values up, in the form that loses least to rounding.
+
+Its methods see one block: L lanes that share a kernel, with the lane as the last axis of every
+array. Outside the solvers, its leaves lead with the batch axes instead, and `by_lane` applies them.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from softdp._backend.batching import broadcast_map
+from softdp._backend.kernels import first_true, largest, total, unfused
+from softdp._core.arrays import pad_rank
+from softdp._core.loops import anywhere, when
+from softdp._core.precision import precision
+from softdp._model.arrays import ModelArrays
+from softdp._regularisers.base import Regulariser
+from softdp._transitions.base import Choice, Kernel, common_part
+
+T = TypeVar("T")
+
+# Roundings in a backup, from the analysis in docs/mathematics.md.
+VALUE_ROUNDINGS, RESIDUAL_ROUNDINGS, UNDERFLOWS = 6, 10, 16
+TYPICAL_ROUNDINGS = 4  # what they add up to in practice
+
+
+class Centred(NamedTuple):
+    """V = offset + rest. Near γ = 1 the offset is huge, and would swallow the differences."""
+
+    offset: Array  # [L]
+    rest: Array  # [S, L]
+    radius: Array  # [L]: max|rest|
+
+    @staticmethod
+    def of(offset: Array, rest: Array, exact: Array | bool = True) -> "Centred":
+        """Move the middle of `rest` into the offset. If `exact`, its rounding stays in `rest`."""
+        rest = unfused(rest)
+        low, high = rest.min(0), rest.max(0)
+        middle = low / 2 + high / 2
+        moved = jnp.where(exact, (offset + middle) - offset, middle)
+        return Centred(offset + middle, rest - moved, jnp.maximum(high - moved, moved - low))
+
+    def magnitude(self) -> Array:
+        """max|V|."""
+        return jnp.abs(self.offset) + self.radius
+
+
+class Backup(NamedTuple):
+    """One application of T."""
+
+    value: Centred
+    expected_next_value: Array  # [S·A, L], of `value.rest`; with three axes XLA would copy it
+    residual: Array  # [S, L]: TV − V
+
+
+class Leaks(NamedTuple):
+    """The range of the leak, 1 − γ(1 − exit_prob), over a lane's allowed actions."""
+
+    least: Array
+    most: Array
+    uniform: Array  # adding a constant to V then only adds a constant to TV − V
+
+    @staticmethod
+    def between(least: Array, most: Array) -> "Leaks":
+        uniform = (most - least <= precision(least.dtype).aim * least) & (least > 0)
+        return lax.stop_gradient(Leaks(least, most, uniform))
+
+
+class BellmanOperator(NamedTuple):
+    """TV = max over π of Σ π (r + γPV) + α H(π). The shapes leave out the batch or lane axes."""
+
+    kernel: Kernel
+    regulariser: Regulariser
+    rewards: Array  # [S, A]; −inf where the action is forbidden
+    discount: Array
+    one_minus_discount: Array
+    exit_prob: Array | None  # [S, A]
+    terminal: Array | None  # [S]
+    log_weights: Array | None  # [S, A]
+    alpha: Array
+    leaks: Leaks
+    largest_bonus: Array  # bounds |H|
+    roundoff: Array  # of the model's numbers
+    value_roundings: Array  # the residual is off by this many roundings of max|rest|,
+    fixed_error: Array  # and by this much more
+    held: Array | None = None  # [S]: states in which the episode ends too; see `refinement`
+
+    @staticmethod
+    def of(model: ModelArrays, alpha: Array, regulariser: Regulariser) -> "BellmanOperator":
+        """The operator of a batch of models, with as many batch axes as `alpha` has."""
+        weight = (
+            0.0
+            if model.log_weights is None
+            else jnp.abs(lax.stop_gradient(model.log_weights)).max((-2, -1))
+        )
+        bonus, roundings = regulariser.bounds(model.rewards.shape[-1], weight)
+        # The value comes from the exact 1 − γ, and the derivative from γ.
+        moved = model.discount - lax.stop_gradient(model.discount)
+        one_minus_discount = lax.stop_gradient(model.one_minus_discount) - moved
+        underflow = UNDERFLOWS * jnp.finfo(alpha.dtype).tiny
+        return BellmanOperator(
+            model.kernel, regulariser, model.rewards, model.discount, one_minus_discount,
+            model.exit_prob, model.terminal, model.log_weights, alpha,
+            leak_range(one_minus_discount, model.exit_prob, model.rewards),
+            pad_rank(jnp.asarray(bonus, alpha.dtype), alpha.ndim), model.roundoff,
+            model.roundings + VALUE_ROUNDINGS, model.roundoff * alpha * roundings + underflow,
+        )  # fmt: skip
+
+    def by_lane(self, function: Callable[..., T], *arrays: Array | None) -> T:
+        """Apply a function of one block to a batch, as if each lane were a block."""
+
+        def one(kernel: Kernel, fields: tuple) -> T:
+            operator, *own = jax.tree.map(lambda x: x[..., None], fields)
+            result = function(operator._replace(kernel=kernel), *own)
+            return jax.tree.map(lambda x: x[..., 0], result)
+
+        return broadcast_map(one, self.alpha.ndim, self.kernel, (self.without_kernel(), *arrays))
+
+    def without_kernel(self) -> "BellmanOperator":
+        return self._replace(kernel=None)  # type: ignore[arg-type]
+
+    def zeros(self, axes: int = 0) -> Array:
+        """`[L]`, `[S, L]` or `[S, A, L]` zeros. In a block, `alpha` has all L lanes."""
+        xp = jnp if axes else np  # what is derived from NumPy's zeros never enters the program
+        return xp.zeros(self.rewards.shape[:axes] + self.alpha.shape, self.alpha.dtype)
+
+    @property
+    def allowed(self) -> Array:
+        return self.rewards > -jnp.inf
+
+    @property
+    def leak(self) -> Array:
+        """The share of the future that one step loses, to discounting and to the episode's end."""
+        leak = self.one_minus_discount
+        leak = leak if self.exit_prob is None else leak + (1 - leak) * self.exit_prob
+        return leak if self.held is None else jnp.where(self.held[:, None], 1.0, leak)
+
+    @property
+    def continuation(self) -> Array:
+        """1 − `leak`, with all its digits where it is small."""
+        kept = self.discount if self.exit_prob is None else self.discount * (1 - self.exit_prob)
+        return kept if self.held is None else jnp.where(self.held[:, None], 0.0, kept)
+
+    def largest_step(self) -> Array:
+        """The most reward and bonus that one step can gain or lose."""
+        sizes = unfused(jnp.where(self.allowed, jnp.abs(self.rewards), 0))
+        return sizes.max((0, 1)) + self.alpha * self.largest_bonus
+
+    def maximum(self, q: Array) -> Array:
+        """The regularised maximum over actions: `[S, A, L]` to `[S, L]`."""
+        return self.regulariser.value(q, self.alpha, self.log_weights, 1)
+
+    def with_maximum(self, use: Callable[[Callable[[Array], Array]], Array]) -> Array:
+        """`use(maximum)`, or the same with a plain maximum if every α is 0."""
+        hard = lambda: use(lambda q: largest(q, 1))  # noqa: E731
+        return lax.cond(anywhere(self.alpha > 0), lambda: use(self.maximum), hard)
+
+    @jax.jit
+    def advantage(self, value: Centred, expected_next_value: Array) -> Array:
+        """Q − V, as `[S, A, L]`. γ itself is never rounded."""
+        expected = expected_next_value.reshape(*self.rewards.shape[:2], -1)
+        lost = self.leak * (expected + value.offset)
+        return (expected - value.rest[:, None]) + (self.rewards - lost)
+
+    def backup(self, value: Centred) -> Backup:
+        """TV − V, which is the maximum of the advantages."""
+        chex.assert_shape(value.rest, (len(self.rewards), len(self.alpha)))
+        expected = self.kernel.expected_next_value(value.rest).reshape(-1, len(self.alpha))
+        residual = self.with_maximum(lambda maximum: maximum(self.advantage(value, expected)))
+        return Backup(value, expected, residual)
+
+    def linearise(self, backup: Backup, tie: Array) -> Choice:
+        """The weights γ(1 − exit_prob)π of the policy that attains a backup, to within `tie`."""
+
+        def action() -> tuple[Array, Array]:
+            advantage = self.advantage(*backup[:2])
+            best = first_true(advantage >= (backup.residual - tie)[:, None], 1)
+            kept = jnp.broadcast_to(1 - self.leak, advantage.shape)
+            if self.exit_prob is None:
+                return best, kept[:, 0]
+            return best, total(jnp.where(one_hot(best, kept.shape[1]), kept, 0), 1)
+
+        def weights() -> Array:
+            advantage = self.advantage(*backup[:2])
+            return self.regulariser.policy(advantage, self.alpha, self.log_weights, 1) * (
+                1 - self.leak
+            )
+
+        return Choice(len(self.alpha), ~anywhere(self.alpha > 0), action, weights)
+
+    def rounding(self, radius: Array, residual: Array) -> Array:
+        """A bound on the error of a computed residual of size `residual`.
+
+        It covers the casts of the model's numbers too. It leaves out errors that are proportional
+        to the leak, which add only a few roundings of V to the answer.
+        """
+        roundings = self.value_roundings * radius + RESIDUAL_ROUNDINGS * residual
+        return self.roundoff * roundings + self.fixed_error
+
+    def noise(self, value: Centred, residual: Array) -> Array:
+        """The differences between advantages that rounding alone typically makes."""
+        size = value.radius + residual + self.leaks.most * value.magnitude()
+        return TYPICAL_ROUNDINGS * precision(size.dtype).roundoff * size
+
+    def action_values(self, value: Array) -> Array:
+        """Q for `[S, L]` values, none of which costs another state any accuracy."""
+        lost = value == -jnp.inf
+        value = jnp.where(lost if self.terminal is None else lost | self.terminal, 0, value)
+        common = common_part(value)
+        expected = self.kernel.expected_next_value(value - common) + common
+        q = self.rewards + self.continuation * expected
+        return self.forbid_reaching(lost if self.terminal is None else lost & ~self.terminal, q)
+
+    def forbid_reaching(self, states: Array, q: Array) -> Array:
+        """`q`, with −inf for the actions that may lead to one of these `[S, L]` states."""
+
+        def reaches(_: Array) -> Array:
+            chance = self.kernel.expected_next_value(states.astype(q.dtype))
+            return jnp.broadcast_to((chance > 0) & (self.continuation > 0), q.shape)
+
+        return jnp.where(when(states, reaches, jnp.zeros(q.shape, bool)), -jnp.inf, q)
+
+    def finish(self, value: Array, advantage: Array, tie: Array) -> tuple[Array, Array]:
+        """Make the ties at α = 0 exact, and terminal states 0."""
+        tied = (self.alpha == 0) & (advantage > -tie)
+        advantage = jnp.where(tied, advantage - lax.stop_gradient(advantage), advantage)
+        advantage = jnp.where(advantage < jnp.inf, advantage, 0.0)  # if the lane overflowed
+        if self.terminal is None:
+            return value, advantage
+        return jnp.where(self.terminal, 0, value), jnp.where(self.terminal[:, None], 0, advantage)
+
+
+def leak_range(one_minus_discount: Array, exit_prob: Array | None, rewards: Array) -> Leaks:
+    """The `Leaks` of a batch, whose axes lead."""
+    if exit_prob is None:
+        return Leaks.between(one_minus_discount, one_minus_discount)
+    least = jnp.where(rewards > -jnp.inf, exit_prob, 1).min((-2, -1))
+    most = jnp.where(rewards > -jnp.inf, exit_prob, 0).max((-2, -1))
+    return Leaks.between(
+        *(one_minus_discount + (1 - one_minus_discount) * x for x in (least, most))
+    )
+
+
+def one_hot(action: Array, actions: int) -> Array:
+    """`[S, L]` actions as `[S, A, L]` flags."""
+    return action[:, None] == jnp.arange(actions, dtype=action.dtype)[:, None]

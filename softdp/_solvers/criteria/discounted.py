@@ -1,0 +1,158 @@
+"""For γ < 1, a lane is done once the certificate of a backup is good enough."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from softdp._backend.kernels import unfused
+from softdp._core.loops import select
+from softdp._core.precision import precision
+from softdp._core.status import CONVERGED, DIVERGED, PRECISION_LIMIT, RUNNING, first_that_holds
+from softdp._solvers import driver
+from softdp._solvers.bellman import TYPICAL_ROUNDINGS, BellmanOperator, Centred
+from softdp._solvers.certificate import Certificate, certify, within
+from softdp._solvers.driver import Method, State, Verdict
+from softdp._solvers.refinement import Scales, least_resolved, refine
+from softdp._solvers.task import Result, Settings
+from softdp._transitions.base import Choice
+
+PROGRESS = 0.7  # a residual must shrink by this factor to count as smaller, despite its noise
+CORRECTION_SHARE = 0.2  # of the promise; a correction aims no further, since it is a detour
+PATIENCE = 2  # exact steps that may bring no progress at the level of rounding
+NEGLIGIBLE_SLACK = 1 / 8  # of the rounding term; where `tol` is out of reach, this is the goal
+# The default `max_iter` is more than value iteration needs in any precision, up to a limit.
+BACKUPS_PER_LIFETIME, FEWEST_BACKUPS, MOST_BACKUPS = 200, 2000, 10**7
+
+Stages = Sequence[tuple[Method, int | None]]  # methods in turn, each with its most backups
+
+
+def default_max_iter(leak: Array) -> Array:
+    """The limit on backups if the user sets none."""
+    return (BACKUPS_PER_LIFETIME / leak).clip(FEWEST_BACKUPS, MOST_BACKUPS).astype(np.int32)
+
+
+class Notes(NamedTuple):
+    """What the last certificate said, and how the search is going."""
+
+    shift: Array
+    bound: Array
+    tie: Array  # advantages closer than this may differ by error alone
+    resolved: Array  # see `least_resolved`
+    best: Array  # the size of the last residual that counted as progress
+    idle: Array  # the exactness of all the steps since then
+
+
+@dataclasses.dataclass(frozen=True)
+class Discounted:
+    """Stop at `tol`, or else at the default accuracy or where rounding ends progress."""
+
+    operator: BellmanOperator
+    tol: Array | None
+    max_iter: Array
+    tightening: Array | None = None
+    scales: Scales | None = None  # without them, the default accuracy is that of the largest value
+    contracts: bool = False  # every step shrinks the residual, unless rounding prevents it
+
+    def judge(self, state: State[Notes], exactness: Array) -> tuple[Verdict, Notes]:
+        operator, backup, old = self.operator, state.backup, state.notes
+        proof, leak = certify(operator, backup), operator.leaks.least
+        figures, first = precision(leak.dtype), old.best == jnp.inf
+        noisy, progress = proof.size <= proof.floor, proof.size < PROGRESS * old.best
+        idle = old.idle + (exactness if self.contracts else exactness * noisy)
+        best, idle = select(progress, (proof.size, operator.zeros()), (old.best, idle))
+        stalled = idle >= PATIENCE
+        # No residual shows that a row's sum is off by a rounding, which acts at every step.
+        unseen = figures.roundoff * backup.value.radius / leak
+        resolved = least_resolved(proof.slack + unseen, backup.value.radius)
+
+        if self.tol is None:
+            goal, own = self._default_slack(state, proof)
+            if not self.contracts:  # digits lost in noise get one step, since each costs so much
+                polished = noisy & (first | (old.best <= proof.floor))
+                stalled |= polished & ((resolved <= own) | (2 * proof.size <= proof.noise))
+            converged = (proof.slack <= goal) | stalled
+        else:
+            room = within(self.tol) - proof.rounding
+            goal = jnp.where(room > 0, room, NEGLIGIBLE_SLACK * proof.rounding)
+            converged = proof.slack <= room
+        if self.tightening is not None:
+            spare = ~first & (state.iterations < self.max_iter)
+            goal = jnp.where(converged & ~spare, goal, self.tightening * goal)
+        status = first_that_holds(
+            (~jnp.isfinite(proof.bound), DIVERGED),
+            ((proof.slack > goal) & ~stalled, RUNNING),
+            (converged, CONVERGED),
+            otherwise=PRECISION_LIMIT,
+        )
+
+        # Ties also show as differences of the residual's size, once that is small.
+        unsolved = jnp.minimum(proof.size, figures.aim * leak * proof.scale)
+        tie = 2 * (proof.noise + 2 * unsolved)  # two advantages, each off in two of its terms
+        notes = Notes(proof.shift, proof.bound, tie, resolved, best, idle)
+
+        def equations() -> tuple[Choice, Array]:
+            return operator.linearise(backup, proof.noise), backup.residual
+
+        return Verdict(status, equations, proof, goal), notes
+
+    def _default_slack(self, state: State[Notes], proof: Certificate) -> tuple[Array, Array]:
+        """The slack to aim for, and the least own scale of a state."""
+        figures, value, own = precision(proof.scale.dtype), state.backup.value, proof.scale
+        share: Array | float = figures.aim
+        if self.scales is not None:
+            estimate = (value.offset + proof.shift) + (value.rest + state.backup.residual)
+            own = unfused(self.scales.own(estimate)).min(0)
+            share = jnp.where(self.scales.corrects, CORRECTION_SHARE * figures.promise, share)
+        return jnp.maximum(share * own, figures.finest * proof.scale), own
+
+    def run(self, stages: Stages, value: Centred, iterations: Array, status: Array) -> State[Notes]:
+        """Drive the methods in turn from `value`. Each resumes the lanes that the last one left."""
+        zero = self.operator.zeros()
+        notes = Notes(zero, zero + jnp.inf, zero, zero, zero + jnp.inf, zero)
+        state = State.start(self.operator, value, notes, iterations, status)
+        for method, most in stages:
+            limit = self.max_iter if most is None else jnp.minimum(iterations + most, self.max_iter)
+            state = driver.run(self.operator, self, method, state, limit)
+            state = state if most is None else state.resumed(self.max_iter)
+        return state
+
+    def result(self, state: State[Notes]) -> Result:
+        """The certified value, and the advantages that go with it."""
+        (value, expected, residual), notes = state.backup, state.notes
+        advantage, tie = self.operator.advantage(value, expected) - residual[:, None], notes.tie
+        if self.scales is not None:  # a correction cannot undo the rounding of the rewards it got
+            roundoff = TYPICAL_ROUNDINGS * precision(tie.dtype).roundoff
+            tie = tie + roundoff * jnp.abs(self.scales.anchor)[:, None]
+        certified = (value.offset + notes.shift) + (value.rest + residual)
+        bound = jnp.where(jnp.isfinite(notes.bound), notes.bound, jnp.inf)
+        finished = self.operator.finish(certified, advantage, tie)
+        return Result(*finished, bound, state.iterations, state.status)
+
+
+def solve(
+    operator: BellmanOperator, settings: Settings, start: Result, stages: Stages, contracts: bool
+) -> Result:
+    """Solve the lanes of `start` that are `RUNNING`."""
+    leak, zero = operator.leaks.least, operator.zeros()
+    max_iter = default_max_iter(leak) if settings.max_iter is None else settings.max_iter
+
+    def solve_pass(
+        own: BellmanOperator, scales: Scales | None, old: Result
+    ) -> tuple[Result, Array]:
+        value = Centred(zero, operator.zeros(1), zero)
+        if settings.warm_start is not None:  # for the first pass, within what the rewards allow
+            reach = operator.largest_step() / leak
+            reach = reach if scales is None else jnp.where(scales.corrects, 0, reach)
+            value = Centred.of(zero, jnp.clip(settings.warm_start, -reach, reach))
+        criterion = Discounted(own, settings.tol, max_iter, settings.tightening, scales, contracts)
+        state = criterion.run(stages, value, old.iterations, old.status)
+        return criterion.result(state), state.notes.resolved
+
+    if settings.tol is not None or settings.floors is None:
+        return solve_pass(operator, None, start)[0]
+    floor = jnp.maximum(settings.floors.smallest_reward, settings.floors.least_step / leak)
+    return refine(operator, solve_pass, start, floor, max_iter)

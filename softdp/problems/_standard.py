@@ -1,0 +1,231 @@
+"""These standard models are each short enough to be written as one table."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from softdp._build.structured import with_exogenous
+from softdp._core.arrays import as_array, namespace
+from softdp._core.checks import count
+from softdp._core.memory import require_memory
+from softdp._model.mdp import MDP
+from softdp._transitions.sparse import Sparse
+from softdp.problems._arguments import number
+
+ROOMS = """
+S....#.....
+.....#.....
+...........
+.....#.....
+.....#.XXX.
+#.####.....
+.....###.##
+.....#.....
+..X..#.....
+...........
+.....#....G
+"""
+MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
+TRAP_REWARD = -100.0  # as for the cliff in Sutton and Barto's grid world
+ENTRY_BYTES = 32.0  # a 64-bit successor and probability, and their checked copies
+LEAST_WEIGHT = 1e-30  # keeps the sum of a random row above 0
+
+# These set the savings problem, whose docstring states them.
+MOST_ASSETS = 12
+MOST_LOG_INCOME = 0.6
+TWICE_SHOCK_VARIANCE = 0.02
+
+
+def _room_for(*shape: int) -> None:
+    size = ENTRY_BYTES * np.prod(shape, dtype=float)
+    require_memory(size, f"a Sparse table of shape {shape}", "Try from_events or an Operator.")
+
+
+def garnet(
+    key: Array, states: int = 100, actions: int = 4, branching: int = 3, discount: ArrayLike = 0.99
+) -> MDP:
+    """A random model: `branching` uniform successors a pair, and rewards uniform on [0, 1).
+
+    Use `jax.vmap` over keys for a batch.
+    """
+    shape = count("states", states), count("actions", actions), count("branching", branching)
+    _room_for(*shape)
+    keys = jax.random.split(key, 3)
+    probs = jax.random.exponential(keys[0], shape) + LEAST_WEIGHT
+    successors = jax.random.randint(keys[1], shape, 0, shape[0], np.int32)
+    transitions = Sparse(successors, probs / probs.sum(-1, keepdims=True))
+    return MDP(transitions, jax.random.uniform(keys[2], shape[:2]), discount)
+
+
+def gridworld(
+    layout: str | Sequence[str] = ROOMS,
+    discount: ArrayLike = 0.99,
+    *,
+    slip: ArrayLike = 0.0,
+    step_reward: ArrayLike = -1.0,
+    rewards: Mapping[str, ArrayLike] | None = None,
+    terminals: str = "GHX",
+) -> MDP:
+    """A walk on a text map. The state is row · width + column; the moves are up, right, down, left.
+
+    `#` is a wall, `S` a start, `.`, `F` and a space are floor. Walking into a wall or off the map
+    stays put. Walls are terminal states that cannot be reached.
+
+    Args:
+        layout: the rows, as a list or as lines. Blank lines and common indentation are dropped.
+        slip: the chance of going to one side or the other instead.
+        step_reward: paid for every move.
+        rewards: paid in addition on entering a cell, by its character. By default, the goal `G`
+            pays 0, the hole `H` 0, and the trap `X` −100.
+        terminals: the characters that end the episode.
+    """
+    cells = grid_cells(layout)
+    paid = {"X": TRAP_REWARD, **(rewards or {})}
+    if unused := [key for key in paid if not isinstance(key, str) or len(key) != 1 or key == "#"]:
+        raise ValueError(
+            f"rewards has the key {unused[0]!r}; a key must be the character of a cell that can "
+            "be entered"
+        )
+    if unknown := set(cells.ravel().tolist()) - set("#S.F GH" + terminals) - set(paid):
+        raise ValueError(
+            f"the map holds {sorted(unknown)}; give them a reward or make them terminal"
+        )
+    (height, width), flat = cells.shape, cells.ravel()
+    state = np.arange(flat.size)[:, None]
+    down, right = np.array(list(MOVES.values())).T
+    target = (state // width + down).clip(0, height - 1) * width
+    target += (state % width + right).clip(0, width - 1)
+    target = np.where(flat[target] == "#", state, target)
+    successors = target[:, [[a, (a + 1) % 4, a - 1] for a in range(4)]]
+    slip, step_reward = as_array("slip", slip), number("step_reward", step_reward)
+    chances = namespace(slip).stack([1 - slip, slip / 2, slip / 2])
+    amounts = [number("rewards", x) for x in (0.0, *paid.values())]
+    bonus = namespace(*amounts).stack(amounts)
+    kind = {cell: i for i, cell in enumerate(paid, 1)}
+    entered = np.array([kind.get(cell, 0) for cell in flat])[successors]
+    bonus = bonus[np.where(successors == state[..., None], 0, entered)]
+    starts = flat == "S"
+    return MDP(
+        Sparse(successors, chances * np.ones(successors.shape)),
+        step_reward + (chances * bonus).sum(-1),
+        discount,
+        terminal=np.isin(flat, ["#", *terminals]),
+        initial=starts / starts.sum() if starts.any() else None,
+        action_names=MOVES,
+    )
+
+
+def grid_cells(layout: str | Sequence[str] = ROOMS) -> np.ndarray:
+    """A text map as a `[height, width]` array of characters."""
+    text = layout if isinstance(layout, str) else "\n".join(layout)
+    lines = textwrap.dedent("\n".join(text.splitlines())).splitlines()
+    rows = [line.rstrip() for line in lines if line.strip()]
+    if not rows:
+        raise ValueError("the map is empty")
+    for i, row in enumerate(rows):
+        if len(row) != len(rows[0]):
+            raise ValueError(f"row {i} of the map has {len(row)} cells, row 0 {len(rows[0])}")
+    return np.array([list(row) for row in rows])
+
+
+def forest(
+    states: int = 3,
+    discount: ArrayLike = 0.9,
+    *,
+    fire: ArrayLike = 0.1,
+    mature: ArrayLike = 4.0,
+    timber: ArrayLike = 2.0,
+) -> MDP:
+    """Wait or cut a forest that may burn down; pymdptoolbox's example.
+
+    Waiting pays `mature` at the greatest age. Cutting pays `timber` there, 0 at age 0, else 1.
+    """
+    states = count("states", states, 2)
+    _room_for(states, 2, 2)
+    fire = number("fire", fire)
+    mature, timber = number("mature", mature), number("timber", timber)
+    age = np.arange(states)[:, None]
+    successors = np.minimum(age + 1, states - 1)[..., None] * np.array([[1, 0], [0, 0]])
+    probs = np.array([[1, 0], [1, 0]]) + fire * np.array([[-1, 1], [0, 0]])
+    oldest = mature * np.array([1, 0]) + timber * np.array([0, 1])
+    rewards = (age == states - 1) * oldest + (age % (states - 1) > 0) * np.array([0.0, 1.0])
+    transitions = Sparse(successors, probs * np.ones(successors.shape))
+    return MDP(transitions, rewards, discount, action_names=("wait", "cut"))
+
+
+def replacement(
+    states: int = 90,
+    discount: ArrayLike = 0.9999,
+    *,
+    cost: ArrayLike = 10.0,
+    wear: ArrayLike = 0.2,
+    increments: ArrayLike = (0.39, 0.6, 0.01),
+) -> MDP:
+    """Keep a wearing machine, for `wear` · age/states a step, or replace it, for `cost`.
+
+    The age then grows by j with chance `increments[j]`, from 0 after a replacement. At α = 1 this
+    is Rust's bus engine model.
+    """
+    states, increments = count("states", states), as_array("increments", increments)
+    _room_for(states, 2, len(increments))
+    cost, wear = number("cost", cost), number("wear", wear)
+    kept = np.arange(states)[:, None] * np.array([1, 0])
+    successors = np.minimum(kept[..., None] + np.arange(len(increments)), states - 1)
+    rewards = -(wear * kept) / states - cost * np.array([0, 1])
+    transitions = Sparse(successors, increments * np.ones(successors.shape))
+    return MDP(transitions, rewards, discount, action_names=("keep", "replace"))
+
+
+def savings(
+    assets: int = 100,
+    incomes: int = 7,
+    discount: ArrayLike = 0.98,
+    *,
+    persistence: ArrayLike = 0.95,
+    interest: ArrayLike = 0.01,
+    structured: bool = False,
+) -> MDP:
+    """A household with log utility picks its next assets, from 0 to 12, under persistent income.
+
+    The state is assets · incomes + income. Log income lies in [−0.6, 0.6] and has shocks of
+    standard deviation 0.1. `structured` gives an `Operator`, which is smaller and faster.
+    """
+    assets, incomes = count("assets", assets), count("incomes", incomes)
+    shape = (assets, incomes, assets)
+    _room_for(*shape, 1 if structured else incomes)
+    persistence, interest = number("persistence", persistence), number("interest", interest)
+    level = np.linspace(-MOST_LOG_INCOME, MOST_LOG_INCOME, incomes)
+    grid = np.linspace(0, MOST_ASSETS, assets)
+    shock = (persistence * level)[:, None] - level
+    chain = namespace(shock).exp(-(shock**2) / TWICE_SHOCK_VARIANCE)
+    chain /= chain.sum(1, keepdims=True)
+    eaten = (((1 + interest) * grid)[:, None] + np.exp(level)).reshape(-1, 1) - grid
+    xp = namespace(eaten)
+    rewards = xp.where(eaten > 0, xp.log(xp.where(eaten > 0, eaten, 1)), -np.inf)
+    moves = np.broadcast_to(np.arange(assets, dtype=np.int32), shape)
+    if structured:
+        return MDP(with_exogenous(moves, chain), rewards, discount)
+    successors = moves[..., None] * incomes + np.arange(incomes, dtype=np.int32)
+    probs = namespace(chain).broadcast_to(chain[:, None], successors.shape)
+    table = (x.reshape(-1, assets, incomes) for x in (successors, probs))
+    return MDP(Sparse(*table), rewards, discount)
+
+
+def gambler(goal: int = 100, discount: ArrayLike = 1.0, *, win: ArrayLike = 0.4) -> MDP:
+    """Bet on coin flips until the capital is 0, or `goal`, which pays 1. Action a stakes a + 1."""
+    goal, win = count("goal", goal, 2), number("win", win)
+    _room_for(goal + 1, goal // 2, 2)
+    capital, stake = np.arange(goal + 1)[:, None], np.arange(1, goal // 2 + 1)
+    successors = (capital[..., None] + stake[:, None] * np.array([1, -1])).clip(0, goal)
+    probs = np.array([0, 1]) + win * np.array([1, -1])
+    return MDP(
+        Sparse(successors, probs * np.ones(successors.shape)),
+        win * (capital + stake == goal) * 1.0,
+        discount,
+        action_mask=stake <= np.minimum(capital, goal - capital),
+        terminal=capital[:, 0] % goal == 0,
+    )
