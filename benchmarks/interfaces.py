@@ -73,7 +73,7 @@ def latency(repeats: int) -> Iterator[Row]:
     ours = first("softdp.solve(softdp.MDP(P, rewards, 0.9), 0.1).value")
     plain = first("jax.jit(textbook.solve)(P, rewards, 0.9, 0.1, 1e-4)")
     work = "build, compile and solve 16 states, float32"
-    yield Row(work, ours[0], abs(ours[1] - plain[1]), 1e-3, "textbook", plain[0], 0.1)
+    yield Row(work, ours[0], abs(ours[1] - plain[1]), 1e-3, "textbook", plain[0], 0.2)
 
     lake = ["SFFF", "FHFH", "FFFH", "HFFG"]
     mdp = problems.gridworld(lake, slip=2 / 3, step_reward=0, rewards={"G": 1})
@@ -82,13 +82,38 @@ def latency(repeats: int) -> Iterator[Row]:
     yield Row("warm eager FrozenLake", warm.best, error, 1e-9, notes={"target": "1 ms"})
 
 
+def programs(states: int) -> Iterator[Row]:
+    """The size of a program whose model is an argument, and the time to compile it."""
+    table = models.garnet(states, 4, 3, 0.99)
+    mdp, alphas = table.mdp(), np.geomspace(0.1, 10, 256)
+
+    def value(mdp: softdp.MDP, alpha: jax.Array) -> jax.Array:
+        return softdp.solve(mdp, alpha).value
+
+    slope = jax.value_and_grad(lambda mdp, alpha: value(mdp, alpha).sum(), 1, allow_int=True)
+    for name, function, alpha in [
+        ("solve", value, 0.1),
+        ("grad", slope, 0.1),
+        ("256 temperatures", value, alphas),
+    ]:
+        jax.clear_caches()
+        seconds, _ = once(lambda f=function, alpha=alpha: jax.jit(f)(mdp, alpha))
+        text = jax.jit(function).lower(mdp, alpha).as_text()
+        notes = {"lines": text.count("\n"), "loops": text.count("stablehlo.while")}
+        error = table.error(np.asarray(value(mdp, 0.1)), 0.1)
+        yield Row(f"first call of {name}, {states} states", seconds, error, 1e-6, notes=notes)
+
+
 def suite(scale: str) -> Iterator[Row]:
     if scale == "tiny":
         yield methods("queue(8,.9)", models.queue(8, 0.9), 0.1)
         yield vmapped(3, 5)
         yield from latency(1)
+        yield from programs(5)
         return
     yield from latency(3)
+    yield from programs(40)
+    yield from programs(400)
     for name, table, alpha in [
         ("queue(2000,.999)", models.queue(2000, 0.999), 0.0),
         ("queue(20000,.999)", models.queue(20_000, 0.999), 0.1),

@@ -22,6 +22,8 @@ SPLITS = 17  # points of each later grid, which is 16 times finer than the one b
 REFINEMENTS = 3  # after which interpolation is as good as the entropies are
 # The default range, in spans of the rewards. Below it, rounding would decide the policy.
 LOWEST, LOWEST_IN_FLOAT32, HIGHEST = 1e-8, 1e-5, 1e4
+# A few huge rewards must not lift its start, so a span counts as at most this many typical rewards.
+WIDEST_SPAN, TYPICAL_QUANTILE = 1e3, 0.25
 
 
 @record
@@ -68,7 +70,8 @@ def tune_alpha(
     Args:
         target_entropy: `[...]` in nats, measured as `Solution.entropy` is.
         bounds: the search range. By default 10⁻⁸ to 10⁴ times the span of the rewards; in float32
-            it starts at 10⁻⁵ times, because rounding would decide the policy below that.
+            it starts at 10⁻⁵ times, because rounding would decide the policy below that. It
+            starts lower if most rewards are far smaller than that span.
         state_weights: `[..., S]` weights of the mean; by default equal over non-terminal states.
 
     Raises:
@@ -88,7 +91,10 @@ def tune_alpha(
         top = mdp.rewards.max((-2, -1))
         span = top - jnp.where(allowed, mdp.rewards, jnp.inf).min((-2, -1))
         span = jnp.where(span > 0, span, jnp.where(top != 0, jnp.abs(top), 1))
-        low, high = span * (LOWEST if dtype == np.float64 else LOWEST_IN_FLOAT32), span * HIGHEST
+        sizes = jnp.where(allowed & (mdp.rewards != 0), jnp.abs(mdp.rewards), jnp.nan)
+        typical = jnp.nanquantile(sizes, TYPICAL_QUANTILE, (-2, -1), method="lower")
+        lowest = LOWEST if dtype == np.float64 else LOWEST_IN_FLOAT32
+        low, high = lowest * jnp.fmin(span, WIDEST_SPAN * typical), HIGHEST * span
     elif len(bounds) == 2 and 0 < bounds[0] < bounds[1] < np.inf:
         low, high = (jnp.asarray(x, dtype) for x in bounds)
     else:

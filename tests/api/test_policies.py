@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import assert_certified, from_mdp, goto, random_model
+from oracle import assert_certified, deterministic, from_mdp, goto, random_model
 
 import softdp
 from softdp import Order, problems
@@ -132,3 +132,11 @@ def test_policies_in_narrow_types():
     actions = np.full(6, 255, np.uint8)
     chosen = jax.jit(lambda actions: softdp.soft_value(model.r, 0, policy=actions))(actions)
     assert_allclose(chosen, model.r[:, 255])
+
+
+def test_a_huge_penalty_does_not_hide_a_low_temperature():
+    plain, penalised = (
+        deterministic([[0, 1, 0]] * 2, [[1, 0, worst], [0, 2, worst]], 0.9).mdp()
+        for worst in (-np.inf, -1e12)
+    )
+    assert_allclose(*(softdp.tune_alpha(mdp, 0.3).alpha for mdp in (plain, penalised)), rtol=1e-7)
