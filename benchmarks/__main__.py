@@ -19,6 +19,7 @@ SUITES = [
     "continuous",
     "large",
     "interfaces",
+    "round_trips",
     "accelerator",
 ]
 

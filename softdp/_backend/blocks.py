@@ -17,9 +17,12 @@ from jax import Array, lax
 from softdp._backend.batching import batch_of, nbytes, raise_rank
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape
+from softdp._core.memory import free_memory, require_memory
 
 T = TypeVar("T")
 Fields = TypeVar("Fields")
+
+WORKING_COPIES = 3  # of a lane's Q, which no method can do without
 
 
 class Group(Generic[Fields]):
@@ -30,6 +33,7 @@ class Group(Generic[Fields]):
         device = profile()
         # A kernel too large for the cache is better read once for many lanes.
         room = max(device.block_bytes, nbytes(kernel) // 2)
+        room = int(min(room, device.block_memory * free_memory()))
         widest = min(room // lane_bytes, device.block_lanes)
         useful = min(widest, self.size)
         shares = useful > 1 and device.block_gain * kernel.cost(useful) <= kernel.cost(1)
@@ -63,12 +67,19 @@ class Group(Generic[Fields]):
         """Run `step(results so far, lanes[i], *extras[i])` for each block in turn, in place."""
 
         def write(results: T, inputs: tuple) -> tuple[T, None]:
-            ids = inputs[0]
-            block = _lanes_first(step(results, *inputs), len(ids))
-            return jax.tree.map(lambda whole, part: whole.at[ids].set(part), results, block), None
+            return written(results, inputs[0], step(results, *inputs)), None
 
-        empty = jax.tree.map(lambda x: jnp.zeros((self.size, *x.shape[:-1]), x.dtype), shapes)
-        return lax.scan(write, empty, (lanes, *extras))[0]
+        return lax.scan(write, self.empty(shapes), (lanes, *extras))[0]
+
+    def empty(self, shapes: T) -> T:
+        """Zeros for the results of all lanes, given the shapes of a block's."""
+        return jax.tree.map(lambda x: jnp.zeros((self.size, *x.shape[:-1]), x.dtype), shapes)
+
+
+def written(results: T, lanes: Array, block: T) -> T:
+    """The results with a block's in their places. A lane that is repeated has equal results."""
+    block = _lanes_first(block, len(lanes))
+    return jax.tree.map(lambda whole, part: whole.at[lanes].set(part), results, block)
 
 
 def _lanes_first(block: T, width: int) -> T:
@@ -91,6 +102,8 @@ def map_groups(
         lane_bytes: the size of one lane's Q.
         inner: the axes that run inside a group; by default, all that the kernel is constant on.
     """
+    advice = "Free some of it, or use fewer states or actions."
+    require_memory(WORKING_COPIES * lane_bytes, "solving one lane", advice, free_memory)
     batch = batch_of((kernel, fields), rank)
     if inner is None:
         inner = tuple(axis for axis, n in enumerate(batch_of(kernel, rank)) if n == 1)
@@ -110,7 +123,8 @@ def map_groups(
         return function(Group(own_kernel, own_fields, inner_shape, lane_bytes))
 
     group_bytes = nbytes(kernel, rank) + lane_bytes * math.prod(inner_shape)
-    together = min(groups, profile().group_bytes // group_bytes)
+    room = min(profile().group_bytes, profile().block_memory * free_memory())
+    together = min(groups, int(room // group_bytes))
     if groups == 1:
         results = raise_rank(one(0), 1)
     elif together < profile().fewest_side_by_side:

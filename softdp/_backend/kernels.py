@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -71,14 +72,19 @@ def scatter_add(sums: Array, index: AnyArray, amounts: Array) -> Array:
     return sums.at[index].add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def product(matrix: AnyArray, vectors: AnyArray) -> Array:
-    """A matrix product in full precision; a GPU would otherwise round float32 to 10 bits.
+def in_full_precision(function: Callable[[], T]) -> T:
+    """`function()`, with its matrix products exact; a GPU would round float32 to 10 bits.
 
     A CPU always uses full precision, and asking for it selects a kernel ten times slower.
     """
-    return lax.platform_dependent(
-        matrix,
-        vectors,
-        cpu=functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT),
-        default=functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST),
-    )
+
+    def exact() -> T:
+        with jax.default_matmul_precision("highest"):
+            return function()
+
+    return lax.platform_dependent(cpu=function, default=exact)
+
+
+def product(matrix: AnyArray, vectors: AnyArray) -> Array:
+    """A matrix product in full precision."""
+    return in_full_precision(lambda: jnp.matmul(matrix, vectors))

@@ -25,9 +25,13 @@ class Costs(NamedTuple):
     test_entry: float = 2.5  # one state, in all the passes of a test of convergence
     launch: float = 300.0  # the fixed cost of one step of a loop, which a block's lanes share
     test_launch: float = 3000.0  # the same for a step that tests convergence
+    round_trip: float = 0.0  # the host's wait to learn the outcome of a test or a branch
     table_to_matrix: float = 4.0  # building a policy's matrix, in passes over the transitions
-    lu_entry: float = 3.0  # a dense factorisation, for each of its S² entries
-    lu_operation: float = 0.012  # and for each of its S³ operations
+    lu_entry: float = 3.0  # a dense factorisation, for each of its S² entries,
+    lu_operation: float = 0.012  # for each of its S³ operations,
+    lu_row: float = 0.0  # and for each of its S pivots, which come one after another
+    banded_state: float = 100.0  # a state, in a cyclic reduction
+    banded_launch: float = 5e7  # its two hundred or so kernels
 
 
 class HostCosts(NamedTuple):
@@ -67,18 +71,36 @@ class Profile(NamedTuple):
     chunk: Chunk  # of a sweep in memory
     stored_chunk: Chunk  # smaller, since it is one file, and is what an interruption loses
 
+    sweeps: tuple[int, int]  # the fewest and the most between two tests; more would overshoot
+    block_stride: int  # the least in a block, whose sweeps cost nearly as much as backups do
+    krylov_steps: int  # the least that an attempt may take, so that starting it pays
+    krylov_stride: int  # steps of an iterative linear solver between two round trips
+    block_gain: float  # lanes that gain less from a block run alone, on their chosen rows
+    largest_factorisation: int  # states of a format that is not dense already
+    continuation_pairs: int  # in all lanes; less work than this is quicker in one cold block
+    node_lanes: int | None  # if set, a sweep solves this many at a time, and certifies all at once
+
+    longest_stride: int = 16  # steps between two round trips; more would overshoot
+    stride_work: float = 8.0  # a stride takes as long as this many round trips, if it can
+    block_memory: float = 1 / 64  # of the free memory for a block's Q, of which it holds a dozen
     unrolled_axis: int = 12  # XLA runs an axis up to this length faster when it is written out
     fused_successors: int = 24  # the most columns of a sparse table that one kernel adds up
-    block_gain: float = 3.0  # lanes that gain less from a block run alone, on their chosen rows
     fewest_side_by_side: int = 8  # for fewer models, `vmap` costs more than it shares
     always_eliminate: int = 32  # states; elimination is then cheaper than deciding against it
     most_eliminated: int = 48  # states; up to here it spares compiling the iterative solvers
     most_elimination_work: int = 2**25  # lanes times S³, past which those solvers repay compiling
     free_elimination_work: int = 2**19  # the same; below this, sweeps could not save a millisecond
-    largest_factorisation: int = 1024  # states of a format that is not dense already
-    host_from: int = 257  # states; a smaller model never holds a host callback
+    sparse_from: int = 257  # states; a smaller model is factorised as if it were dense
     lean_backup: float = 2e4  # a backup cheaper than this is swamped by the adaptive method's logic
     lean_models: int = 32  # with this many such models, a leaner method repays compiling it
+
+    def stride(self, work: float) -> int:
+        """How many steps of this cost to run unasked, because asking would cost more.
+
+        Where it is above 1, selecting is also cheaper than branching around such a step.
+        """
+        steps = self.stride_work * self.costs.round_trip / (work + self.costs.launch)
+        return min(max(int(steps), 1), self.longest_stride)
 
 
 # A CPU wants its working set in the cache.
@@ -91,10 +113,19 @@ CPU = Profile(
     scratch_entries=2**16,
     chunk=Chunk(1 / 8, False, 2**30, 2**13),
     stored_chunk=Chunk(1 / 8, False, 2**28, 2**10),
+    sweeps=(1, 8),
+    block_stride=1,
+    krylov_steps=0,
+    krylov_stride=1,
+    block_gain=3.0,
+    largest_factorisation=1024,
+    continuation_pairs=0,
+    node_lanes=None,
 )
-# An accelerator wants width. These are estimates: none has been measured on one.
+# An accelerator wants width, and few round trips. It is taken to stream data 50 times faster than
+# that CPU, to start a step in 5 µs, and to make a round trip in 20 µs. None of this was measured.
 ACCELERATOR = Profile(
-    Costs(lu_entry=0.3, lu_operation=0.0012),
+    Costs(launch=2.5e5, test_launch=2.5e6, round_trip=1e6, lu_operation=0.0012, lu_row=1.5e5),
     None,
     block_bytes=2**28,
     block_lanes=2**16,
@@ -102,6 +133,14 @@ ACCELERATOR = Profile(
     scratch_entries=2**25,
     chunk=Chunk(1 / 4, True, math.inf, 2**16),
     stored_chunk=Chunk(1 / 4, True, 2**30, 2**14),
+    sweeps=(4, 4),
+    block_stride=8,
+    krylov_steps=48,
+    krylov_stride=4,
+    block_gain=0.0,
+    largest_factorisation=12_000,
+    continuation_pairs=2**24,
+    node_lanes=64,
 )
 
 

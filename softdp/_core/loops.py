@@ -24,9 +24,13 @@ def _anywhere_in_batch(size: int, batched: list, flags: Array) -> tuple[Array, b
     return anywhere(flags), False
 
 
-def loop(running: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
-    """Repeat the body for as long as any lane is running."""
-    return lax.while_loop(lambda state: anywhere(running(state)), body, state)
+def loop(running: Callable[[T], Array], body: Callable[[T], T], state: T, stride: int = 1) -> T:
+    """Repeat the body for as long as any lane is running, `stride` times between two tests."""
+
+    def several(state: T) -> T:
+        return lax.fori_loop(0, stride, lambda _, state: body(state), state)
+
+    return lax.while_loop(lambda s: anywhere(running(s)), several if stride > 1 else body, state)
 
 
 def when(wanted: Array, update: Callable[[T], T], state: T) -> T:

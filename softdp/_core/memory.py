@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -27,9 +28,16 @@ def memory_limit() -> float:
     return limit
 
 
-def require_memory(needed: float, what: str, advice: str) -> None:
-    """Refuse a job that needs more bytes than the device has."""
-    if needed > ALWAYS_FITS and needed > (limit := memory_limit()):
+def free_memory() -> float:
+    """The bytes of that which no array holds yet, as far as the device tells."""
+    return memory_limit() - (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
+
+
+def require_memory(
+    needed: float, what: str, advice: str, room: Callable[[], float] | None = None
+) -> None:
+    """Refuse a job that needs more bytes than the device has, or than `room()` gives."""
+    if needed > ALWAYS_FITS and needed > (limit := (room or memory_limit)()):
         raise TooLargeError(
             f"{what} needs {needed / 2**30:,.1f} GiB of memory, and this device has "
             f"{limit / 2**30:,.1f} GiB. {advice}"

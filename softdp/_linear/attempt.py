@@ -7,10 +7,12 @@ cost as much as that would. Nothing here checks the answer.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from softdp._backend.kernels import max_norm
 from softdp._backend.profile import profile
+from softdp._core.arrays import namespace
 from softdp._core.loops import select, when
 from softdp._linear import krylov
 from softdp._linear.direct import direct_solver, first_price
@@ -18,7 +20,6 @@ from softdp._linear.system import Request, System
 from softdp._transitions.base import Kernel
 
 FEW_SWEEPS = 16  # every attempt gets this many, and BiCGSTAB needs more to beat them
-MOST_SWEEPS = 8  # between two tests; more would overshoot the goal
 FAST_SWEEP = 0.8  # BiCGSTAB cannot beat sweeps that each shrink the residual by this factor
 DAMPING = 0.9  # of the sweeps inside BiCGSTAB
 FEWEST_STEPS = 4  # with a smaller budget left, BiCGSTAB is not worth starting
@@ -51,10 +52,10 @@ class Attempt(NamedTuple):
     effort: Effort
 
 
-def sweep_cost(system: System, rhs: Array) -> Array:
+def sweep_cost(system: System, rhs: Array) -> Array | float:
     """The cost of one application of the chain, for each lane."""
     costs, (states, lanes) = profile().costs, rhs.shape
-    work = jnp.asarray(system.chain.cost * (costs.scatter if system.transposed else 1), rhs.dtype)
+    work = system.chain.cost * (costs.scatter if system.transposed else 1)
     return work + (costs.vector_entry * states + costs.launch / lanes)
 
 
@@ -66,11 +67,15 @@ def attempt(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
     goal = jnp.maximum(goal, FINEST_GOAL * jnp.finfo(rhs.dtype).eps)
     # There are enough sweeps between two tests of the residual to cost twice what a test does.
     sweep, test = sweep_cost(system, rhs), costs.test_entry * states + costs.test_launch / lanes
-    sweeps = jnp.clip(jnp.round(2 * test / sweep), 1, MOST_SWEEPS)
+    xp = namespace(sweep)  # if the count is known now, its loop needs no round trips
+    sweeps = xp.clip(xp.round(2 * test / sweep), *profile().sweeps)
+    sweeps = int(sweeps) if xp is np else sweeps
     step_cost, direct = sweeps * sweep + test, direct_solver(system, states)
 
     # This is the rule of rent or buy: factorise once iterating has cost about that much.
-    budget = jnp.maximum(effort.budget, FEW_SWEEPS * step_cost / sweeps)
+    budget = jnp.maximum(
+        effort.budget, xp.maximum(FEW_SWEEPS / sweeps, profile().krylov_steps) * step_cost
+    )
     price, factorised = effort.price, effort.factorised
     allowance = jnp.maximum(budget, effort.spent / 2)
     affordable = price <= allowance

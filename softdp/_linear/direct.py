@@ -1,4 +1,8 @@
-"""A large system is factorised on the device if it is dense, or on a CPU's host if it is sparse."""
+"""A large system is factorised by the solver that suits its format and the device.
+
+A dense one gets an LU. A sparse one goes to SciPy on a CPU, and on an accelerator to a cyclic
+reduction if it is banded.
+"""
 
 import functools
 import math
@@ -10,7 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.profile import profile
-from softdp._core.loops import when
+from softdp._core.loops import select, when
+from softdp._core.memory import free_memory
+from softdp._linear import banded
 from softdp._linear.system import Request, System
 from softdp._transitions.base import Kernel
 
@@ -19,20 +25,24 @@ Direct = Callable[[Request], tuple[Array, Array]]  # gives x, NaN if declined, a
 
 def _dense_price(kernel: Kernel, states: int) -> float:
     costs = profile().costs
-    return states**2 * (costs.lu_entry + costs.lu_operation * states) + kernel.matrix_cost(states)
+    per_row = costs.lu_row + states * (costs.lu_entry + costs.lu_operation * states)
+    return states * per_row + kernel.matrix_cost(states)
 
 
-def _suits_the_host(kernel: Kernel, states: int) -> bool:
-    return kernel.entries is not None and states >= profile().host_from
+def _is_sparse(kernel: Kernel, states: int) -> bool:
+    return kernel.entries is not None and states >= profile().sparse_from
 
 
 def first_price(kernel: Kernel, states: int) -> Array | float:
     """A guess at the cost of a factorisation, in the units of `Kernel.cost`.
 
-    It is never above that of a planar graph. If it is too low, the host will say so.
+    It is never above that of a planar graph. If it is too low, the first request will show it.
     """
-    if (host := profile().host) is None or not _suits_the_host(kernel, states):
+    if not _is_sparse(kernel, states):
         return _dense_price(kernel, states)
+    if (host := profile().host) is None:
+        narrow = kernel.bandwidth() <= banded.BAND
+        return jnp.where(narrow, banded.price(states), _dense_price(kernel, states))
     band = jnp.minimum(2 * kernel.bandwidth(), math.sqrt(states))
     fixed = host.guessed_call + host.guessed_passes * kernel.cost(1)
     return fixed + states * (host.guessed_state + host.guessed_band * band)
@@ -42,15 +52,31 @@ def direct_solver(system: System, states: int) -> Direct | None:
     """The direct solver that suits this format and size, if any."""
     price = _dense_price(system.kernel, states)
     dense = functools.partial(_dense, system, price) if price < math.inf else None
-    if not (profile().host and system.solvers.callbacks and _suits_the_host(system.kernel, states)):
+    if not _is_sparse(system.kernel, states):
         return dense
-
-    def decline(request: Request) -> tuple[Array, Array]:
-        return jnp.full_like(request.rhs, jnp.nan), jnp.full_like(request.allowance, jnp.inf)
-
+    if profile().host is None:
+        return functools.partial(_banded, system, dense or _decline)
+    if not system.solvers.callbacks:
+        return dense
     # A program that is traced on a CPU may still be exported for another device.
     sparse = functools.partial(_sparse, system)
-    return lambda request: lax.platform_dependent(request, cpu=sparse, default=dense or decline)
+    return lambda request: lax.platform_dependent(request, cpu=sparse, default=dense or _decline)
+
+
+def _decline(request: Request) -> tuple[Array, Array]:
+    return jnp.full_like(request.rhs, jnp.nan), jnp.full_like(request.allowance, jnp.inf)
+
+
+def _banded(system: System, otherwise: Direct, request: Request) -> tuple[Array, Array]:
+    """Try a cyclic reduction, and pass on the lanes whose matrices do not suit it."""
+    states, lanes = request.rhs.shape
+    if banded.entries(states) * lanes > profile().block_memory * free_memory():
+        return otherwise(request)
+    solve = functools.partial(banded.solve, system.kernel, system.transposed)
+    x = jax.vmap(solve, -1, -1)(request.weights, request.rhs, request.deflated)
+    left = request.wanted & ~jnp.isfinite(x).all(0)
+    done = x, jnp.full_like(request.allowance, banded.price(states))
+    return when(left, lambda _: select(left, otherwise(request._replace(wanted=left)), done), done)
 
 
 def _dense(system: System, price: float, request: Request) -> tuple[Array, Array]:

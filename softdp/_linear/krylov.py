@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.kernels import max_norm, unfused
+from softdp._backend.profile import profile
 from softdp._core.loops import loop
 from softdp._linear.system import System
 from softdp._transitions.base import Linear
@@ -32,15 +33,19 @@ class Progress(NamedTuple):
     steps: Array  # [L]
 
 
-def preconditioner(system: System, sweeps: Array, damping: float) -> Preconditioner:
+def preconditioner(system: System, sweeps: Array | int, damping: float) -> Preconditioner:
     """That many sweeps. Damped ones leave no periodic mode, which BiCGSTAB could not remove."""
 
     @jax.jit
     def precondition(v: Array) -> tuple[Array, Array]:
         def run(apply: Linear) -> tuple[Array, Array]:
-            def sweep(_: Array, z: Array) -> Array:
+            def sweep(_: Array | int, z: Array) -> Array:
                 new = v + apply(z)
                 return new if damping == 1 else z + damping * (new - z)
+
+            if isinstance(sweeps, int):
+                z = lax.fori_loop(0, sweeps - 1, sweep, damping * v)
+                return z, sweep(sweeps, z)
 
             # The last sweep is in the same loop as the others, so that it compiles once.
             def repeat(last: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -63,7 +68,12 @@ def scrambled(states: int, dtype: np.dtype) -> Array:
 
 
 def richardson(
-    precondition: Preconditioner, b: Array, goal: Array, wanted: Array, patience: Array, fast: Array
+    precondition: Preconditioner,
+    b: Array,
+    goal: Array,
+    wanted: Array,
+    patience: Array,
+    fast: Array | float,
 ) -> tuple[Progress, Array]:
     """Plain sweeps, from max|b| = 1. This also gives the residual.
 
@@ -79,7 +89,7 @@ def richardson(
         return Progress(x + change, new, steps), residual, active
 
     start = Progress(jnp.zeros_like(b), jnp.ones_like(b[0]), jnp.zeros_like(goal))
-    return loop(lambda state: state[2], body, (start, b, wanted))[:2]
+    return loop(lambda state: state[2], body, (start, b, wanted), profile().krylov_stride)[:2]
 
 
 def bicgstab(
@@ -120,4 +130,4 @@ def bicgstab(
         return best, x, r, direction - omega * v, pivot * omega, active
 
     state = (start, start.x, residual, jnp.zeros_like(residual), jnp.zeros_like(start.size), wanted)
-    return loop(lambda state: state[-1], body, state)[0]
+    return loop(lambda state: state[-1], body, state, profile().krylov_stride)[0]

@@ -10,13 +10,12 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
 from softdp._backend.profile import HostCosts
-from softdp._linear.system import Request
+from softdp._linear.system import DEFLATED_SHIFT, Request
 from softdp._transitions.base import Kernel
 
 COSTS = HostCosts()
 MOST_FILL = 3e8  # entries in the envelope; more would take gigabytes
 NEGLIGIBLE = 1e-18  # a weight below the rounding of the diagonal only adds fill-in
-DEFLATED_SHIFT = 1e-10  # keeps the matrix regular as γ nears 1; the caller refines the answer
 HUB = 16  # a state with this many times the mean number of neighbours is a hub
 NARROW = 8  # a band this narrow on average is as good as any order that SuperLU could find
 

@@ -6,7 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from softdp._backend.kernels import max_norm, unfused
+from softdp._backend.profile import profile
 from softdp._transitions.base import Choice, Kernel
+
+# A sparse solver cannot deflate, so it raises the diagonal by this to stay regular as γ nears 1.
+DEFLATED_SHIFT = 1e-10
 
 
 class Solvers(NamedTuple):
@@ -28,7 +32,8 @@ class System:
     ) -> None:
         self.kernel, self.choice, self.deflated = kernel, choice, deflated
         self.solvers, self.transposed = solvers, transposed
-        if solvers.eliminates:  # its chain is applied seldom or never
+        # Gathering the chosen rows takes a branch, and pays only over many applications.
+        if solvers.eliminates or profile().stride(kernel.cost(choice.lanes) * choice.lanes) > 1:
             weights = choice.weights()
             self.choice = choice._replace(weights=lambda: weights)
             self.chain = kernel.weighted_chain(weights, transposed)

@@ -4,6 +4,7 @@ Its methods see one block: L lanes that share a kernel, with the lane as the las
 array. Outside the solvers, its leaves lead with the batch axes instead, and `by_lane` applies them.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from jax import Array, lax
 
 from softdp._backend.batching import broadcast_map
 from softdp._backend.kernels import first_true, largest, total, unfused
+from softdp._backend.profile import profile
 from softdp._core.arrays import pad_rank
 from softdp._core.loops import anywhere, when
 from softdp._core.precision import precision
@@ -146,6 +148,18 @@ class BellmanOperator(NamedTuple):
         kept = self.discount if self.exit_prob is None else self.discount * (1 - self.exit_prob)
         return kept if self.held is None else jnp.where(self.held[:, None], 0.0, kept)
 
+    @property
+    def backup_cost(self) -> float:
+        """Roughly the cost of a soft backup, for each lane."""
+        pairs = math.prod(self.rewards.shape[:2])
+        return self.kernel.cost(len(self.alpha)) + pairs * profile().costs.soft_pair
+
+    @property
+    def stride(self) -> int:
+        """How many backups of this block to run between two round trips to the host."""
+        lanes, device = len(self.alpha), profile()
+        return max(device.stride(self.backup_cost * lanes), device.block_stride if lanes > 1 else 1)
+
     def largest_step(self) -> Array:
         """The most reward and bonus that one step can gain or lose."""
         sizes = unfused(jnp.where(self.allowed, jnp.abs(self.rewards), 0))
@@ -157,6 +171,8 @@ class BellmanOperator(NamedTuple):
 
     def with_maximum(self, use: Callable[[Callable[[Array], Array]], Array]) -> Array:
         """`use(maximum)`, or the same with a plain maximum if every α is 0."""
+        if self.stride > 1:
+            return use(self.maximum)
         hard = lambda: use(lambda q: largest(q, 1))  # noqa: E731
         return lax.cond(anywhere(self.alpha > 0), lambda: use(self.maximum), hard)
 
@@ -223,7 +239,10 @@ class BellmanOperator(NamedTuple):
             chance = self.kernel.expected_next_value(states.astype(q.dtype))
             return jnp.broadcast_to((chance > 0) & (self.continuation > 0), q.shape)
 
-        return jnp.where(when(states, reaches, jnp.zeros(q.shape, bool)), -jnp.inf, q)
+        none = jnp.zeros(q.shape, bool)
+        return jnp.where(
+            reaches(none) if self.stride > 1 else when(states, reaches, none), -jnp.inf, q
+        )
 
     def finish(self, value: Array, advantage: Array, tie: Array) -> tuple[Array, Array]:
         """Make the ties at α = 0 exact, and terminal states 0."""

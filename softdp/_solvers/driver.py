@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from softdp._core.loops import loop, select, when
@@ -55,7 +54,7 @@ class Step(NamedTuple, Generic[Memory]):
     change: Array  # [S, L]
     level: Array  # a constant to add to it, in the lanes whose leak is uniform
     exactness: Array  # how much of an exact solve of the equations this amounts to
-    backups: Array | None  # how many should follow before the next is judged
+    backups: Array | int | None  # to make before the next is judged; an `int` needs no round trip
     memory: Memory
 
 
@@ -99,7 +98,8 @@ def run(
             moved = Centred(offset, value.rest + step.change, value.radius)
             if step.backups is not None:
                 counts = jnp.where(running, jnp.minimum(step.backups, max_iter - iterations - 1), 0)
-                moved, iterations = _backed_up(operator, moved, counts), iterations + counts
+                most = step.backups if isinstance(step.backups, int) else counts.max()
+                moved, iterations = _backed_up(operator, moved, counts, most), iterations + counts
             moved = Centred.of(moved.offset, moved.rest, exact=~operator.leaks.uniform)
             return select(running, moved, value), iterations, step.exactness, step.memory
 
@@ -112,7 +112,9 @@ def run(
     return loop(lambda carry: carry[0].status == RUNNING, iterate, first)[0]
 
 
-def _backed_up(operator: BellmanOperator, value: Centred, counts: Array) -> Centred:
+def _backed_up(
+    operator: BellmanOperator, value: Centred, counts: Array, most: Array | int
+) -> Centred:
     """The value after each lane's count of backups, none of which is judged."""
 
     def repeat(maximum: Callable[[Array], Array]) -> Array:
@@ -121,6 +123,6 @@ def _backed_up(operator: BellmanOperator, value: Centred, counts: Array) -> Cent
             residual = maximum(operator.advantage(value._replace(rest=rest), expected))
             return rest + jnp.where(i < counts, residual, 0)
 
-        return lax.fori_loop(np.int32(0), counts.max(), backup, value.rest)
+        return lax.fori_loop(0, most, backup, value.rest)
 
     return value._replace(rest=operator.with_maximum(repeat))

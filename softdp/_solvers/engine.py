@@ -23,8 +23,9 @@ from softdp._core.status import INVALID, RUNNING
 from softdp._linear.elimination import by_inverse
 from softdp._linear.refinement import Equations, solve_by_state
 from softdp._linear.system import Solvers
-from softdp._solvers import continuation, horizon
+from softdp._solvers import horizon
 from softdp._solvers.bellman import BellmanOperator, Leaks
+from softdp._solvers.continuation import halving, turns
 from softdp._solvers.criteria import average, discounted
 from softdp._solvers.criteria import total as total_reward
 from softdp._solvers.methods.adaptive import Adaptive
@@ -37,6 +38,7 @@ from softdp._transitions.base import Kernel
 T = TypeVar("T")
 
 METHODS = ("auto", "value_iteration", "policy_iteration")
+FEWEST_TEMPERATURES = 48  # below this, continuation has nothing to gain
 FOLLOW_ALPHA = ("alpha", "fixed_error", "valid", "floors")  # all else is fixed on a swept axis
 
 
@@ -119,16 +121,22 @@ def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
         # If the model is a constant of the caller's program, XLA would spend long folding it.
         operator, settings = materialised((operator, settings))
         rank, own = operator.alpha.ndim, _fitted(plan, operator, settings)
-        solve_block = functools.partial(_solve_block, own)
-
         fields = (operator._asdict() | settings._asdict()).items()
         fixed = batch_of([x for name, x in fields if name not in FOLLOW_ALPHA], rank)
         swept = tuple(axis for axis in range(rank) if fixed[axis] == 1)
         temperatures = math.prod(operator.alpha.shape[axis] for axis in swept)
-        if temperatures < continuation.FEWEST or "average" in plan.criteria:
-            return _map_blocks(solve_block, operator, settings)
-        run = functools.partial(continuation.solve, plan=own, solve_block=_on_block(solve_block))
-        return _map_groups(run, operator, (settings,), swept)
+        pairs, device = temperatures * math.prod(operator.rewards.shape[-2:]), profile()
+        worthwhile = temperatures >= FEWEST_TEMPERATURES and pairs >= device.continuation_pairs
+        if not (worthwhile and "discounted" in plan.criteria):
+            return _map_blocks(functools.partial(_solve_block, own), operator, settings)
+
+        def solve_block(plan: Plan, kernel: Kernel, fields: tuple) -> Result:
+            return _on_block(functools.partial(_solve_block, plan))(kernel, fields)
+
+        order = halving if device.node_lanes is None else turns
+        return _map_groups(
+            lambda group: order.solve(group, own, solve_block), operator, (settings,), swept
+        )
 
     return batched(operator, settings)
 

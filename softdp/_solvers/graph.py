@@ -17,6 +17,11 @@ def best_action(scores: Array) -> Array:
     return one_hot(first_true(scores == largest(scores, 1)[:, None], 1), scores.shape[1])
 
 
+def _stride(operator: BellmanOperator) -> int:
+    """A search takes as many steps as the model is deep, so it overshoots by a smaller share."""
+    return 1 if operator.stride == 1 else 4 * operator.stride
+
+
 def _chance_of(operator: BellmanOperator, states: Array) -> Array:
     inside = states.astype(operator.alpha.dtype)
     return operator.continuation * operator.kernel.expected_next_value(inside)
@@ -32,7 +37,7 @@ def resting_places(operator: BellmanOperator, slack: Array) -> tuple[Array, Arra
         return kept, best_action(rewards), (kept != inside).any(0)
 
     start = operator.zeros(1) == 0, operator.zeros(2) > 0, operator.zeros() == 0
-    return loop(lambda state: state[2], shrink, start)[:2]
+    return loop(lambda state: state[2], shrink, start, _stride(operator))[:2]
 
 
 def attractor(
@@ -52,7 +57,7 @@ def attractor(
         return reached | new, policy, new.any(0)
 
     start = targets, operator.zeros(2) > 0, operator.zeros() == 0
-    return loop(lambda state: state[2], grow, start)[:2]
+    return loop(lambda state: state[2], grow, start, _stride(operator))[:2]
 
 
 def lasting_actions(

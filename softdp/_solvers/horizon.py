@@ -31,8 +31,8 @@ def solve(
     roundoff, actions = precision(zero.dtype).roundoff, operator.rewards.shape[1]
 
     @jax.custom_jvp
-    def maximum(operator: BellmanOperator, q: Array) -> Array:
-        return operator.with_maximum(lambda maximum: maximum(q))
+    def maximum(own: BellmanOperator, q: Array) -> Array:
+        return own.with_maximum(lambda maximum: maximum(q))
 
     # Even at α = 0, the derivative in α is that of the regularised maximum.
     maximum.defjvp(lambda primals, tangents: jax.jvp(BellmanOperator.maximum, primals, tangents))
@@ -55,7 +55,7 @@ def solve(
             lost = (q == -jnp.inf).all(1) if now is None else ((q == -jnp.inf) & (now > 0)).any(1)
             q = jnp.where(lost[:, None] & operator.allowed, 0, q)
         if now is None:
-            rest = maximum(operator.without_kernel(), q)
+            rest = maximum(operator, q)
             size = max_norm(rest)
         else:
             rest = operator.regulariser.policy_value(

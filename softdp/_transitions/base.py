@@ -15,6 +15,7 @@ from softdp._backend.kernels import first_true, scatter_add, take, total
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape
 from softdp._core.loops import anywhere, only_if
+from softdp._core.memory import free_memory
 from softdp._transitions.rows import Rows
 
 Linear = Callable[[Array], Array]  # from [S, L] to [S, L]
@@ -112,9 +113,10 @@ class Kernel(abc.ABC):
 
     def matrix_cost(self, states: int) -> float:
         """The cost of `matrix`, which is infinite if that would dwarf the model."""
-        if states > profile().largest_factorisation:
+        device = profile()
+        if states > device.largest_factorisation or states**2 > device.block_memory * free_memory():
             return math.inf
-        return self.cost(1) * (profile().costs.table_to_matrix if self.entries else states)
+        return self.cost(1) * (device.costs.table_to_matrix if self.entries else states)
 
     def matrix(self, weights: Array) -> Array:
         """The `[S, S]` matrix of the chain with these `[S, A]` weights."""
@@ -124,7 +126,10 @@ class Kernel(abc.ABC):
             if states <= profile().most_eliminated:
                 return self.chain_product(weights[..., None], units)
             column = functools.partial(self.chain_product, weights[..., None])
-            return lax.map(column, units[..., None])[..., 0].T
+            together = profile().stride(0.0) ** 2  # one at a time, unless steps are dear
+            return lax.map(column, units[..., None], batch_size=together if together > 1 else None)[
+                ..., 0
+            ].T
         pairs, successors, probs = self.entries()
         flat = jnp.zeros(states * states, weights.dtype)
         rows, amounts = lax.div(pairs, np.int32(actions)), take(weights.ravel(), pairs) * probs

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from softdp._backend.batching import broadcast_map
+from softdp._backend.kernels import in_full_precision
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape, as_array, to_device, where
 from softdp._core.checks import row_tolerance
@@ -71,7 +72,7 @@ class Operator(Format):
 
     def expected_next_value(self, value: Array) -> Array:
         assert self._scale is not None
-        rows = jax.vmap(self.expect, (None, -1), -1)(self.params, value)
+        rows = in_full_precision(lambda: jax.vmap(self.expect, (None, -1), -1)(self.params, value))
         if rows.shape[:-1] != self._scale.shape:
             raise ValueError(
                 f"transitions: expect must return shape {self._scale.shape} to match the rewards, "

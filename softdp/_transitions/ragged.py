@@ -41,7 +41,7 @@ class Ragged(Format):
 
     def _by_row(self, head: AnyArray, pieces: AnyArray) -> AnyArray:
         """Add up `[..., S, A, K]` and `[..., M, PIECE]` entries by row."""
-        head, pieces = row_sums(head, head.dtype), pieces.sum(-1)
+        head, pieces = row_sums(head, head.dtype), row_sums(pieces, head.dtype)
         flat = head.reshape(*head.shape[:-2], -1)
         index = (*np.indices(pieces.shape, sparse=True)[:-1], self.pairs)
         if isinstance(flat, np.ndarray) and namespace(pieces, self.pairs) is np:

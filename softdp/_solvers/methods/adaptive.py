@@ -88,4 +88,6 @@ class Adaptive:
             level = (rhs - system.apply(change)).mean(0) / operator.leaks.least
         best = jnp.minimum(last.best, proof.size)
         memory = Memory(effort, proof.size, best, ratio * proof.size, finished, misses)
-        return Step(change, level, finished.astype(rhs.dtype), backups.astype(np.int32), memory)
+        # Where asking how many are wanted costs more than a stride of them, they are all made.
+        count = backups.astype(np.int32) if operator.stride == 1 else operator.stride
+        return Step(change, level, finished.astype(rhs.dtype), count, memory)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+from jax import Array
 
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.driver import State, Step, Verdict
@@ -20,6 +21,8 @@ class ValueIteration:
 
     def step(self, operator: BellmanOperator, state: State, verdict: Verdict, memory: None) -> Step:
         assert verdict.certificate is not None
-        backups = jnp.minimum(state.iterations // self.overshoot, self.longest_run)
+        backups: Array | int = operator.stride
+        if operator.stride == 1:
+            backups = jnp.minimum(state.iterations // self.overshoot, self.longest_run)
         exactness = (backups + 1) * operator.leaks.least  # it takes 1/leak backups to gain e
         return Step(state.backup.residual, verdict.certificate.shift, exactness, backups, None)
