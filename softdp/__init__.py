@@ -13,6 +13,7 @@ from softdp._api.tune import Tuned, tune_alpha
 from softdp._build.arrays import from_arrays
 from softdp._build.events import TupleSpace, from_events
 from softdp._build.gymnasium import from_gymnasium
+from softdp._build.shard import shard
 from softdp._build.structured import post_decision, with_exogenous
 from softdp._core.memory import TooLargeError
 from softdp._core.status import ConvergenceError, Status
@@ -75,6 +76,7 @@ __all__ = [
     "project",
     "q_values",
     "save",
+    "shard",
     "simulate",
     "soft_policy",
     "soft_value",

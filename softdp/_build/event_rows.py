@@ -138,21 +138,21 @@ class Events:
 
         pairs = self.states * self.actions
         sample = np.linspace(0, self.states - 1, self.chunk).astype(np.int32)
-        evaluated = _evaluate(self, given, sample)
+        evaluated = evaluate_rows(self, given, sample)
         if is_traced(evaluated):  # traced rows cannot be merged
             if pairs * self.events * ENTRY_BYTES > min(room, MOST_TRACED_BYTES):
                 return None
-            successors, probs, rewards, _ = _evaluate(
+            successors, probs, rewards, _ = evaluate_rows(
                 self, given, np.arange(self.states, dtype="i4")
             )
             return Sparse(successors, probs), rewards
-        if self._merged(evaluated)[0].nnz * ENTRY_BYTES * self.states / self.chunk > room:
+        if self.merged(evaluated)[0].nnz * ENTRY_BYTES * self.states / self.chunk > room:
             return None
 
         pieces, size = [], 0
         with ThreadPoolExecutor(1) as host:  # merges one chunk while the next is evaluated
             for states in self._chunks():
-                pieces.append(host.submit(self._merged, _evaluate(self, given, states)))
+                pieces.append(host.submit(self.merged, evaluate_rows(self, given, states)))
                 if len(pieces) > 2:
                     size += pieces[-3].result()[0].nnz * ENTRY_BYTES
                 if size > room:
@@ -162,7 +162,7 @@ class Events:
         matrix.resize(pairs, self.states)
         return from_csr(matrix, self.actions), np.concatenate(rewards)[: self.states]
 
-    def _merged(self, evaluated: tuple[Array, ...]) -> tuple[SciPyMatrix, np.ndarray]:
+    def merged(self, evaluated: tuple[Array, ...]) -> tuple[SciPyMatrix, np.ndarray]:
         """A chunk as a CSR matrix without repeated successors, and its rewards."""
         from scipy import sparse
 
@@ -201,7 +201,7 @@ def _expected_reward(probs: Array, rewards: Array, sure_exit: Array | None) -> A
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(model: Events, given: Given, states: Array) -> tuple[Array, ...]:
+def evaluate_rows(model: Events, given: Given, states: Array) -> tuple[Array, ...]:
     """The rows of some states, and which outcomes start a run of equal successors."""
     successors, probs, rewards = jax.vmap(lambda state: model.rows(given, state))(states)
     successors = materialised(successors)

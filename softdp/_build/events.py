@@ -6,16 +6,21 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from softdp._build.event_rows import Events, Given, Step
+from softdp._build.event_shards import sharded_table
+from softdp._build.placement import around, line_of
 from softdp._core.arrays import AnyArray, as_array, concrete, lenient, to_device
 from softdp._core.checks import BadValue, count, row_tolerance, shaped
 from softdp._core.integers import wide_integers
 from softdp._core.memory import memory_limit, require_memory
-from softdp._model.mdp import MDP
+from softdp._model.mdp import MDP, arrays_of
+from softdp._transitions.sharded import Sharded
 
 TABLE_SHARE = 1 / 8  # of the memory; building a table takes several times its size
+SHARD_SHARE = 1 / 4  # a shard is merged on the host, and its device only pads and rescales it
 PAIR_BYTES = 48  # even without a table, each pair has a reward, a scale and their checked copies
 INDEX_LIMIT = 2**31  # states and pairs are numbered in int32
 
@@ -57,6 +62,7 @@ def from_events(
     *,
     params: Any = None,
     max_table_bytes: float | None = None,
+    mesh: Mesh | None = None,
     **options: Any,
 ) -> MDP:
     """A model from `step(params, s, a, e) -> (next_state, reward, prob)` on integer scalars.
@@ -68,7 +74,9 @@ def from_events(
         step: a JAX function. `prob` is the chance of event e, given s and a. An event of chance 0
             is ignored. A reward of −inf forbids the action, if its event is possible or none is.
         params: a pytree of arrays for `step`. Derivatives reach it.
-        max_table_bytes: by default an eighth of the device's memory.
+        max_table_bytes: by default an eighth of the device's memory, or with a `mesh`, a quarter.
+        mesh: if given, the model comes sharded, as from `shard`. Each device evaluates and checks
+            only its own rows, and `TooLargeError` is raised if they exceed `max_table_bytes`.
         options: further arguments of `MDP`. With `exit_prob`, the chances sum to `1 - exit_prob`,
             and a step that ends the episode pays the mean reward of the events too. Where
             `exit_prob` is 1, the chances either sum to 1, or are all 0 beside one reward.
@@ -80,17 +88,23 @@ def from_events(
     require_memory(
         pairs * PAIR_BYTES if pairs < INDEX_LIMIT else math.inf, what, "Coarsen the states."
     )
-    room = memory_limit() * TABLE_SHARE if max_table_bytes is None else max_table_bytes
+    share = TABLE_SHARE if mesh is None else SHARD_SHARE
+    room = memory_limit() * share if max_table_bytes is None else max_table_bytes
     params = jax.tree.map(lambda x: to_device(as_array("params", x)), params)
 
     given = Given(params, _sure_exit(model, options.get("exit_prob")))
-    transitions, rewards = model.table(given, room) or model.operator(given)
+    if mesh is None:
+        transitions, rewards = model.table(given, room) or model.operator(given)
+    else:
+        transitions, rewards = sharded_table(model, given, line_of(mesh), room)
     try:
-        return MDP(transitions, rewards, discount, **options)
+        mdp = MDP(transitions, rewards, discount, **options)
     except BadValue as error:
         if error.argument.startswith(("transitions", "rewards")):
             _blame_an_event(model, given, *error.index[:2])
         raise
+    table = arrays_of(mdp).kernel
+    return around(mdp, table) if isinstance(table, Sharded) else mdp
 
 
 def _sure_exit(model: Events, exit_prob: ArrayLike | None) -> jax.Array | None:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from softdp._io import npz, table
 from softdp._io.output import write_file
-from softdp._model.mdp import MDP, arrays_of
+from softdp._model.mdp import MDP, arrays_of, refuse_sharded
 from softdp._transitions.operator import Operator
 
 FORMATS = {".npz": npz, ".csv": table, ".tsv": table, ".txt": table}
@@ -43,6 +43,7 @@ def save(path: str | os.PathLike, mdp: MDP, *, overwrite: bool = False) -> None:
     """
     model, path = arrays_of(mdp), Path(path).expanduser()
     writer = _format(path)
+    refuse_sharded(mdp, "save", "Save the model before it is sharded.")
     if isinstance(model.kernel, Operator):
         raise ValueError(
             "an Operator is a function, which a file cannot hold: keep the code that builds it"

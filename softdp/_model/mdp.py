@@ -27,6 +27,7 @@ from softdp._model.arrays import ModelArrays, criteria_for
 from softdp._model.validation import checked_discounts, checked_rewards, on_device, validated
 from softdp._transitions.base import Format
 from softdp._transitions.dense import Dense
+from softdp._transitions.sharded import Sharded
 
 Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # of states and of actions
 
@@ -296,6 +297,12 @@ def arrays_of(mdp: object) -> ModelArrays:
     if not isinstance(mdp, MDP):
         raise TypeError(f"expected a softdp.MDP, got {type(mdp).__name__}")
     return mdp._arrays
+
+
+def refuse_sharded(mdp: MDP, function: str, advice: str) -> None:
+    """Raise if a function that needs the whole table in one place was given a sharded model."""
+    if isinstance(arrays_of(mdp).kernel, Sharded):
+        raise ValueError(f"{function} cannot take a sharded model. {advice}")
 
 
 def _labels(kind: str, names: Iterable[str] | None, size: int) -> tuple[str, ...] | None:

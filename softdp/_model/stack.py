@@ -12,7 +12,7 @@ from jax import Array
 from softdp._core.arrays import AnyArray, as_array, float_type, namespace, to_device
 from softdp._core.memory import require_memory
 from softdp._model.arrays import ModelArrays
-from softdp._model.mdp import MDP, arrays_of, from_model_arrays
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays, refuse_sharded
 from softdp._transitions.base import Format
 
 _OPTIONAL = ("exit_prob", "terminal", "log_weights", "initial", "final_value")
@@ -29,6 +29,8 @@ def stack(mdps: Iterable[MDP]) -> MDP:
     if not mdps:
         raise ValueError("stack needs at least one model")
     models = [arrays_of(mdp) for mdp in mdps]
+    for mdp in mdps:
+        refuse_sharded(mdp, "stack", "Stack the models first, and shard the result.")
     sizes = [(m.num_states, m.num_actions, m.horizon, m.batch_shape) for m in mdps]
     for i, size in enumerate(sizes):
         if size != sizes[0]:

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from softdp._core.arrays import as_array, is_traced
 from softdp._core.checks import Checks
 from softdp._core.status import Status
-from softdp._model.mdp import MDP
+from softdp._model.mdp import MDP, refuse_sharded
 
+SHARDED = "It spreads its lanes over the devices itself; pass a batch of alpha to solve instead."
 PENDING = -1  # the status of a lane that has not been solved yet
 FIELDS = ("q", "policy")
 TITLES = {
@@ -107,6 +108,7 @@ class Grid:
             raise
         if not isinstance(mdp, MDP):
             raise TypeError(f"the model function must return an MDP, got {type(mdp).__name__}")
+        refuse_sharded(mdp, "sweep", SHARDED)
         untraced(mdp)  # the function may close over a tracer
         if mdp.batch_shape:
             raise ValueError(f"the model function must return one model, not a batch: got {mdp}")
@@ -180,6 +182,8 @@ def _as_function(
         return model, axes
     if axes:
         raise ValueError(f"to sweep {', '.join(axes)}, the model must be a function, not an MDP")
+
+    refuse_sharded(model, "sweep", SHARDED)
 
     def member(**index: int) -> MDP:
         def part(x: jax.Array) -> jax.Array:

@@ -1,0 +1,81 @@
+"""Each device evaluates a step function for its own states, so that none holds the whole table."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from softdp._build.event_rows import ENTRY_BYTES, Events, Given, evaluate_rows
+from softdp._build.placement import (
+    dealt_states,
+    extent,
+    joined,
+    largest_anywhere,
+    own_devices,
+    padded,
+)
+from softdp._core.arrays import is_traced
+from softdp._core.memory import TooLargeError
+from softdp._transitions.base import Format
+from softdp._transitions.ragged import from_csr
+from softdp._transitions.sharded import AXIS, Sharded, gathered
+from softdp._transitions.sparse import Sparse
+
+
+def sharded_table(model: Events, given: Given, mesh: Mesh, room: float) -> tuple[Sharded, Array]:
+    """A table with at most `room` bytes on each device, and the `[S, A]` expected rewards."""
+    states, devices = dealt_states(mesh, model.states), own_devices(mesh)
+    if is_traced(evaluate_rows(model, given, states[min(devices), :1])):
+        if states.shape[1] * model.actions * model.events * ENTRY_BYTES > room:
+            raise _too_large(mesh, room)
+        blocks, rewards = _unmerged(model, mesh, given, states)
+    else:
+        made = [_merged(model, given, states[i], device, room) for i, device in devices.items()]
+        # The processes agree on a failure too, or the others would wait for the one that raised.
+        counts = [(1, 0, 0) if own is None else (0, *extent(own[0])) for own in made]
+        failed, width, pieces = largest_anywhere(mesh, counts)
+        if failed:
+            raise _too_large(mesh, room)
+        made = [(padded(block, width, pieces), paid) for block, paid in filter(None, made)]
+        blocks, rewards = jax.tree.map(functools.partial(joined, mesh, 0), *made)
+    return Sharded(blocks, mesh, model.states), gathered(rewards, mesh, model.states)
+
+
+def _too_large(mesh: Mesh, room: float) -> TooLargeError:
+    return TooLargeError(
+        f"the table needs more than {room:,.0f} bytes on one of the {mesh.size} devices. Use more "
+        "devices, raise max_table_bytes, or leave out mesh to recompute the rows in each backup."
+    )
+
+
+def _merged(
+    model: Events, given: Given, states: np.ndarray, device: Any, room: float
+) -> tuple[Format, np.ndarray] | None:
+    """The rows of these states on this device, and their rewards, if they fit in `room` bytes."""
+    from scipy import sparse
+
+    chunk, size, pieces = min(model.chunk, len(states)), 0, []
+    given = jax.device_put(jax.device_get(given), device)
+    for part in np.pad(states, (0, -len(states) % chunk), "edge").reshape(-1, chunk):
+        pieces.append(model.merged(evaluate_rows(model, given, jax.device_put(part, device))))
+        size += pieces[-1][0].nnz * ENTRY_BYTES
+        if size > room:
+            return None
+    matrices, rewards = zip(*pieces, strict=True)
+    matrix = sparse.vstack(matrices, format="csr")
+    matrix.resize(len(states) * model.actions, model.states)
+    block = jax.device_put(from_csr(matrix, model.actions), device)
+    return block, np.concatenate(rewards)[: len(states)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _unmerged(model: Events, mesh: Mesh, given: Given, states: Array) -> tuple[Format, Array]:
+    """Traced rows cannot be merged, so they keep one entry for each event."""
+    rows = jax.vmap(jax.vmap(model.rows, (None, 0)), (None, 0))
+    specs = PartitionSpec(), PartitionSpec(AXIS)
+    run = jax.shard_map(rows, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
+    successors, probs, rewards = run(given, states)
+    return Sparse(successors, probs), rewards

@@ -1,0 +1,97 @@
+"""Each process makes the rows of its own devices, and these functions join them into one table."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from softdp._core.arrays import AnyArray, is_traced, namespace
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays
+from softdp._transitions.base import Format
+from softdp._transitions.ragged import PIECE, Ragged
+from softdp._transitions.sharded import AXIS, Sharded, gathered, split_at, whole
+from softdp._transitions.sparse import Sparse
+
+
+def line_of(mesh: Mesh | None) -> Mesh:
+    """The devices of a user's mesh, or all devices, on the one axis that sharded tables use."""
+    if mesh is not None and (not isinstance(mesh, Mesh) or mesh.empty):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh with devices, got {mesh!r}")
+    line = Mesh(np.ravel(jax.devices() if mesh is None else mesh.devices), (AXIS,))
+    if not line.local_devices:
+        raise ValueError("mesh has no device of this process")
+    return line
+
+
+def own_devices(mesh: Mesh) -> dict[int, Any]:
+    """This process's devices, by their place in the mesh."""
+    return {i: device for i, device in enumerate(mesh.devices) if device in mesh.local_devices}
+
+
+def dealt_states(mesh: Mesh, states: int) -> np.ndarray:
+    """The `[n, rows]` states of each device. A spare row repeats the last state."""
+    numbers = np.arange(states + -states % mesh.size, dtype=np.int32)
+    return np.minimum(numbers, states - 1).reshape(-1, mesh.size).T
+
+
+def joined(mesh: Mesh, axis: int, *parts: AnyArray) -> Array:
+    """One array with the device on `axis`, from the parts of this process's devices."""
+    shape = (*parts[0].shape[:axis], mesh.size, *parts[0].shape[axis:])
+    with jax.ensure_compile_time_eval():
+        placed = [
+            jax.device_put(namespace(x).expand_dims(x, axis), device)
+            for x, device in zip(parts, own_devices(mesh).values(), strict=True)
+        ]
+        return jax.make_array_from_single_device_arrays(shape, split_at(mesh, axis), placed)
+
+
+def largest_anywhere(mesh: Mesh, counts: Sequence[Sequence[int]]) -> list[int]:
+    """The maximum over all devices of each count, given those of this process's devices."""
+    parts = joined(mesh, 0, *np.array(counts, np.int32)[:, None])
+    return np.asarray(gathered(parts, mesh, mesh.size)).max(0).tolist()
+
+
+def extent(block: Format) -> tuple[int, int]:
+    """The width of a sparse or ragged table, and the number of pieces in its overflow."""
+    if isinstance(block, Ragged):
+        return block.head.probs.shape[-1], block.pairs.shape[-1]
+    assert isinstance(block, Sparse)
+    return block.probs.shape[-1], 0
+
+
+def padded(block: Format, width: int, pieces: int) -> Format:
+    """One model's sparse or ragged rows, filled up to this `extent` with probability 0."""
+
+    def grown(x: AnyArray, axis: int, size: int, filler: int = 0) -> AnyArray:
+        more = [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)]
+        return x if x.shape[axis] == size else namespace(x).pad(x, more, constant_values=filler)
+
+    head = block.head if isinstance(block, Ragged) else block
+    head = jax.tree.map(lambda x: grown(x, 2, width), head)
+    if not pieces:
+        return head
+    assert isinstance(head, Sparse)
+    if not isinstance(block, Ragged):
+        empty = np.zeros((0, PIECE), np.int32)
+        block = Ragged(head, empty[:, 0], empty, empty.astype(head.probs.dtype))
+    last = head.probs.shape[0] * head.probs.shape[1] - 1  # so that the pairs stay in order
+    tables = (grown(x, 0, pieces) for x in (block.next_states, block.probs))
+    return Ragged(head, grown(block.pairs, 0, pieces, last), *tables)
+
+
+def around(mdp: MDP, table: Sharded) -> MDP:
+    """The model with this table, and with its other arrays in full on each of the devices."""
+    placement = whole(table.mesh)
+
+    def spread(x: Array) -> Array:
+        if is_traced(x):
+            return jax.lax.with_sharding_constraint(x, placement)
+        with jax.ensure_compile_time_eval():
+            return jax.make_array_from_callback(x.shape, placement, np.asarray(x).__getitem__)
+
+    others = jax.tree.map(spread, dataclasses.replace(arrays_of(mdp), kernel=None))  # type: ignore[arg-type]
+    return from_model_arrays(dataclasses.replace(others, kernel=table), mdp._names)
