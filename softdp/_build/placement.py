@@ -13,7 +13,7 @@ from softdp._core.arrays import AnyArray, is_traced, namespace
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._transitions.base import Format
 from softdp._transitions.ragged import PIECE, Ragged
-from softdp._transitions.sharded import AXIS, Sharded, gathered, split_at, whole
+from softdp._transitions.sharded import AXIS, Sharded, gathered, refuse_other_mesh, split_at, whole
 from softdp._transitions.sparse import Sparse
 
 
@@ -24,6 +24,7 @@ def line_of(mesh: Mesh | None) -> Mesh:
     line = Mesh(np.ravel(jax.devices() if mesh is None else mesh.devices), (AXIS,))
     if not line.local_devices:
         raise ValueError("mesh has no device of this process")
+    refuse_other_mesh(line)
     return line
 
 

@@ -27,7 +27,7 @@ from softdp._model.arrays import ModelArrays, criteria_for
 from softdp._model.validation import checked_discounts, checked_rewards, on_device, validated
 from softdp._transitions.base import Format
 from softdp._transitions.dense import Dense
-from softdp._transitions.sharded import Sharded
+from softdp._transitions.sharded import Sharded, refuse_other_mesh
 
 Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # of states and of actions
 
@@ -296,6 +296,8 @@ def arrays_of(mdp: object) -> ModelArrays:
     """The arrays of an argument that must be an `MDP`."""
     if not isinstance(mdp, MDP):
         raise TypeError(f"expected a softdp.MDP, got {type(mdp).__name__}")
+    if isinstance(mdp._arrays.kernel, Sharded):
+        refuse_other_mesh(mdp._arrays.kernel.mesh)
     return mdp._arrays
 
 

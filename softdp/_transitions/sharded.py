@@ -128,6 +128,16 @@ class Sharded(Format):
         return lax.with_sharding_constraint(drawn, whole(self.mesh))[device]
 
 
+def refuse_other_mesh(mesh: Mesh) -> None:
+    """Raise if the caller has set a mesh of their own, which JAX would not mix with this one."""
+    current = jax.sharding.get_abstract_mesh()
+    if not current.empty and current != mesh.abstract_mesh:
+        raise ValueError(
+            "a sharded model brings its own mesh, so build and use it outside jax.set_mesh and "
+            "jax.shard_map"
+        )
+
+
 def whole(mesh: Mesh) -> NamedSharding:
     """The placement of an array that every device holds in full."""
     return NamedSharding(mesh, PartitionSpec())

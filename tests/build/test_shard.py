@@ -65,6 +65,8 @@ def test_what_cannot_take_a_sharded_model_says_so(tmp_path):
         softdp.shard(model.mdp("operator"))
     with pytest.raises(TypeError, match="mesh must be"):
         softdp.shard(model.mdp(), jax.devices())
+    with jax.set_mesh(jax.make_mesh((1,), ("x",))), pytest.raises(ValueError, match="own mesh"):
+        softdp.solve(mdp)
     with pytest.raises(ValueError, match="sharded for"):
         softdp.MDP(mdp.transitions, model.r[1:], 0.9)
 
@@ -131,8 +133,10 @@ def check_the_kernels():
         assert table_bytes(split) < 0.3 * table_bytes(mdp)
         for found, truth in zip(products(split.transitions), truths, strict=True):
             assert_allclose(found, truth, atol=1e-13)
+    three = Mesh(np.array(jax.devices()[1:]), ("x",))
+    assert_allclose(products(softdp.shard(ragged, three).transitions)[3], truths[3], atol=1e-13)
     with pytest.raises(ValueError, match="other devices"):
-        softdp.shard(split, Mesh(np.array(jax.devices()[:3]), ("x",)))
+        softdp.shard(split, three)
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(softdp.shard)(ragged)
 
@@ -196,6 +200,16 @@ def check_derivatives_of_the_rows():
     value = np.cos(np.arange(STATES))
     slope = jax.jit(jax.grad(lambda p: softdp.q_values(from_step(step, p), value).sum()))(0.7)
     assert_allclose(slope, (walk(1).q(value) - walk(0).q(value)).sum(), rtol=1e-10)
+
+    model, value = oracle.random_model(4), value[:6]
+
+    def total(rewards, P):
+        return softdp.q_values(softdp.shard(softdp.MDP(P, rewards, 0.9)), value).sum()
+
+    slopes = jax.grad(total, (0, 1))(model.r, model.P)
+    assert_allclose(slopes[0], 1)
+    # A row is rescaled to sum to 1, so only a successor's lead over the mean counts.
+    assert_allclose(slopes[1], 0.9 * (value - (model.P @ value)[..., None]), atol=1e-13)
 
 
 def check_from_events():
