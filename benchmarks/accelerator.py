@@ -1,5 +1,6 @@
-"""Correctness checks, and the backup's share of the device's peak. Needs no optional package."""
+"""This suite checks the bounds on a device, and measures it. It needs no optional package."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -14,8 +15,8 @@ from softdp import problems
 # States of the sparse model, states and lanes of the dense one, and lanes of a sweep.
 SIZES = {
     "tiny": (30, 20, 4, 64),
-    "cpu": (500_000, 1000, 256, 4096),
-    "gpu": (4_000_000, 8192, 4096, 65_536),
+    "cpu": (500_000, 1000, 256, 256),
+    "gpu": (4_000_000, 8192, 4096, 4096),
 }
 
 
@@ -64,13 +65,44 @@ def against_textbook(work: str, mdp: softdp.MDP, alphas: jax.Array, notes: dict)
     arguments = transitions, mdp.rewards, mdp.discount, alphas[some], 1e-6
     compiled = plain.lower(*arguments).compile()
     seconds, values = once(lambda: compiled(*arguments))
+    if seconds < 1:  # a short run is worth repeating
+        seconds = measure(lambda: compiled(*arguments), repeats=3).best
     error = float(jnp.abs(values - ours.result[some]).max())
     peer = f"textbook, scaled from {len(some)}", seconds * len(alphas) / len(some)
     return Row(work, ours.best, error, 2e-6, *peer, notes=notes)
 
 
+def against_expert(side: int, lanes: int) -> Row:
+    """The whole sweep on both sides, since a wide block is what an accelerator is good at."""
+    table, alphas = models.grid(side, 0.99), jnp.geomspace(1e-3, 10, lanes)
+    mdp, expert = table.mdp(), jax.jit(textbook.expert)
+    solve = jax.jit(lambda mdp, alphas: softdp.solve(mdp, alphas, tol=1e-6).value)
+    ours = measure(lambda: solve(mdp, alphas), repeats=3)
+    arguments = jax.device_put((table[:2], table.rewards, table.discount, alphas, 1e-6))
+    compiled = expert.lower(*arguments).compile()
+    seconds, values = once(lambda: compiled(*arguments))
+    error, work = float(jnp.abs(values - ours.result).max()), f"grid({side},.99), {lanes:,} α"
+    return Row(work, ours.best, error, 2e-6, "expert", seconds, 100 if lanes >= 4096 else None)
+
+
+def single_solves(scale: str) -> Iterator[Row]:
+    """One solve should never be slower than the plain loop."""
+    tables = {"grid(4,.99)": models.grid(4, 0.99)}
+    if scale != "tiny":
+        tables |= {
+            "garnet(1000,4,3,.9)": models.garnet(1000, 4, 3, 0.9),
+            "grid(50,.99)": models.grid(50, 0.99),
+            "grid(300,.99)": models.grid(300, 0.99),
+            "replacement(5000,.999)": models.replacement(5000, 0.999),
+        }
+    for name, table in tables.items():
+        row = against_textbook(f"{name}, α=0.1", table.mdp(), jnp.array([0.1]), {})
+        yield dataclasses.replace(row, target=1)
+
+
 def suite(scale: str) -> Iterator[Row]:
     yield from checks(scale)
+    yield from single_solves(scale)
     states, dense_states, lanes, sweep = SIZES[scale]
     key = jax.random.key(0)
 
@@ -91,6 +123,4 @@ def suite(scale: str) -> Iterator[Row]:
     work = f"dense {dense_states}×8, {lanes:,} temperatures"
     yield against_textbook(work, mdp, jnp.geomspace(1e-3, 10, lanes), notes)
 
-    side = {"tiny": 4, "cpu": 50, "gpu": 100}[scale]
-    work = f"grid({side},.99), {sweep:,} temperatures"
-    yield against_textbook(work, models.grid(side, 0.99).mdp(), jnp.geomspace(1e-3, 10, sweep), {})
+    yield against_expert(4 if scale == "tiny" else 50, sweep)

@@ -1,4 +1,4 @@
-"""The baseline: plain value iteration in one `lax.while_loop`, with the sup-norm stopping rule."""
+"""The baselines are value iteration in one `lax.while_loop`, written plainly and expertly."""
 
 from collections.abc import Callable
 
@@ -40,3 +40,28 @@ def solve(
 
     zeros = jnp.zeros_like(rewards[:, 0])
     return jax.lax.while_loop(unsettled, sweep, (zeros, zeros[0] + jnp.inf))[0]
+
+
+def expert(
+    table: tuple[Array, Array], rewards: Array, discount: float, alphas: Array, tol: float
+) -> Array:
+    """`[L, S]` values for positive temperatures, as an experienced JAX user would find them.
+
+    All lanes share one loop and are its last axis. It stops on the span of the change, and then
+    moves to the middle of the interval that this span leaves.
+    """
+    successors, probs = table
+    can_end, horizon = (probs.sum(-1) < 1 - 1e-9).any(), discount / (1 - discount)
+
+    def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        value = state[0]
+        columns = zip(jnp.unstack(successors, axis=-1), jnp.unstack(probs, axis=-1), strict=True)
+        q = rewards[..., None] + discount * sum(p[..., None] * value[s] for s, p in columns)
+        new = alphas * jax.nn.logsumexp(q / alphas, 1)
+        ends = jnp.stack([(new - value).min(0), -(new - value).max(0)])
+        low, negated_high = horizon * jnp.where(can_end, jnp.minimum(ends, 0), ends)
+        return new, (low - negated_high) / 2, -(low + negated_high).min() / 2
+
+    start = jnp.zeros((len(rewards), len(alphas))), 0 * alphas, jnp.array(jnp.inf)
+    value, middle, _ = jax.lax.while_loop(lambda state: state[2] > tol, sweep, start)
+    return (value + middle).T

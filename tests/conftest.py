@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from benchmarks.counter import as_accelerator
+
 # Compiling is most of the suite's time. Set XLA_FLAGS="" to test fully optimised code.
 QUICK = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # its older code generator is three times quicker
@@ -31,6 +33,13 @@ def float32():
 def precision(request):
     with jax.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture
+def accelerator():
+    """Programs take the shape that they have on a GPU, and run on this device."""
+    with as_accelerator():
+        yield
 
 
 @pytest.fixture

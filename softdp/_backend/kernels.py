@@ -78,11 +78,11 @@ def in_full_precision(function: Callable[[], T]) -> T:
     A CPU always uses full precision, and asking for it selects a kernel ten times slower.
     """
 
-    def exact() -> T:
-        with jax.default_matmul_precision("highest"):
+    def at(precision: str) -> T:
+        with jax.default_matmul_precision(precision):
             return function()
 
-    return lax.platform_dependent(cpu=function, default=exact)
+    return lax.platform_dependent(cpu=lambda: at("default"), default=lambda: at("highest"))
 
 
 def product(matrix: AnyArray, vectors: AnyArray) -> Array:

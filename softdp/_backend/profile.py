@@ -73,7 +73,7 @@ class Profile(NamedTuple):
 
     sweeps: tuple[int, int]  # the fewest and the most between two tests; more would overshoot
     block_stride: int  # the least in a block, whose sweeps cost nearly as much as backups do
-    krylov_steps: int  # the least that an attempt may take, so that starting it pays
+    krylov_steps: int  # the least that an attempt with a stride may take, to repay its start
     krylov_stride: int  # steps of an iterative linear solver between two round trips
     block_gain: float  # lanes that gain less from a block run alone, on their chosen rows
     largest_factorisation: int  # states of a format that is not dense already

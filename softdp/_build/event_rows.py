@@ -63,7 +63,8 @@ class Events:
         """For one state and `[A]` actions: `[A, E]` successors, rewards and probabilities."""
 
         def one(action: AnyArray, event: Array) -> tuple[Array, Array, Array]:
-            outcome = self.step(params, jnp.asarray(state), jnp.asarray(action), event)
+            with jax.default_matmul_precision("highest"):
+                outcome = self.step(params, jnp.asarray(state), jnp.asarray(action), event)
             if not isinstance(outcome, Sequence) or [np.shape(x) for x in outcome] != [()] * 3:
                 raise ValueError("step must return three scalars: (next_state, reward, prob)")
             if not jnp.issubdtype(jnp.result_type(outcome[0]), jnp.integer):

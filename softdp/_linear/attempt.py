@@ -73,9 +73,8 @@ def attempt(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
     step_cost, direct = sweeps * sweep + test, direct_solver(system, states)
 
     # This is the rule of rent or buy: factorise once iterating has cost about that much.
-    budget = jnp.maximum(
-        effort.budget, xp.maximum(FEW_SWEEPS / sweeps, profile().krylov_steps) * step_cost
-    )
+    least = profile().krylov_steps if system.stride > 1 else FEW_SWEEPS / sweeps
+    budget = jnp.maximum(effort.budget, least * step_cost)
     price, factorised = effort.price, effort.factorised
     allowance = jnp.maximum(budget, effort.spent / 2)
     affordable = price <= allowance
@@ -84,9 +83,11 @@ def attempt(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effo
 
     patience = jnp.where(effort.prefers_sweeps | (limit * sweeps < 2 * FEW_SWEEPS), limit, 0)
     plain, damped = (krylov.preconditioner(system, sweeps, damping) for damping in (1, DAMPING))
-    swept, left = krylov.richardson(plain, rhs, goal, wanted, patience, FAST_SWEEP**sweeps)
+    swept, left = krylov.richardson(
+        plain, rhs, goal, wanted, patience, FAST_SWEEP**sweeps, system.stride
+    )
     onward = wanted & (swept.size > goal) & (swept.steps + FEWEST_STEPS <= limit)
-    tried = krylov.bicgstab(damped, swept, left, goal, onward, limit)
+    tried = krylov.bicgstab(damped, swept, left, goal, onward, limit, system.stride)
     helped = tried.size < jnp.maximum(swept.size / 2, goal)
     x, ratio, _ = select(helped, tried, swept)
     failed = ~helped & (tried.steps - swept.steps > FEW_SWEEPS)

@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.kernels import max_norm, unfused
-from softdp._backend.profile import profile
 from softdp._core.loops import loop
 from softdp._linear.system import System
 from softdp._transitions.base import Linear
@@ -74,6 +73,7 @@ def richardson(
     wanted: Array,
     patience: Array,
     fast: Array | float,
+    stride: int = 1,
 ) -> tuple[Progress, Array]:
     """Plain sweeps, from max|b| = 1. This also gives the residual.
 
@@ -89,7 +89,7 @@ def richardson(
         return Progress(x + change, new, steps), residual, active
 
     start = Progress(jnp.zeros_like(b), jnp.ones_like(b[0]), jnp.zeros_like(goal))
-    return loop(lambda state: state[2], body, (start, b, wanted), profile().krylov_stride)[:2]
+    return loop(lambda state: state[2], body, (start, b, wanted), stride)[:2]
 
 
 def bicgstab(
@@ -99,6 +99,7 @@ def bicgstab(
     goal: Array,
     wanted: Array,
     limit: Array,
+    stride: int = 1,
 ) -> Progress:
     """Continue with BiCGSTAB until `limit` steps. Its path is erratic, so keep the best point."""
     # The usual shadow vector, the first residual, breaks down on a cycle.
@@ -130,4 +131,4 @@ def bicgstab(
         return best, x, r, direction - omega * v, pivot * omega, active
 
     state = (start, start.x, residual, jnp.zeros_like(residual), jnp.zeros_like(start.size), wanted)
-    return loop(lambda state: state[-1], body, state, profile().krylov_stride)[0]
+    return loop(lambda state: state[-1], body, state, stride)[0]

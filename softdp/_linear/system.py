@@ -32,8 +32,12 @@ class System:
     ) -> None:
         self.kernel, self.choice, self.deflated = kernel, choice, deflated
         self.solvers, self.transposed = solvers, transposed
+        # One lane of a large model keeps any device busy, and can afford a test after every step.
+        device = profile()
+        busy = choice.lanes == 1 and device.stride(kernel.cost(1)) == 1
+        self.stride = 1 if busy else device.krylov_stride
         # Gathering the chosen rows takes a branch, and pays only over many applications.
-        if solvers.eliminates or profile().stride(kernel.cost(choice.lanes) * choice.lanes) > 1:
+        if solvers.eliminates or self.stride > 1:
             weights = choice.weights()
             self.choice = choice._replace(weights=lambda: weights)
             self.chain = kernel.weighted_chain(weights, transposed)

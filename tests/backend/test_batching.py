@@ -76,9 +76,8 @@ def test_nested_vmap_and_scan():
     assert_certified(solution, np.reshape(truth, (2, 2, 3, 6)))
 
 
-def test_the_block_sizes_of_an_accelerator(monkeypatch):
+def test_the_block_sizes_of_an_accelerator(accelerator):
     """The wide blocks and vmapped groups that a GPU gets, run on this device."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     models, alphas = (
         [random_model(seed, 41, gamma=0.99) for seed in range(9)],
         np.linspace(0, 1, 50),

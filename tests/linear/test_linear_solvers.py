@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import random_model, ring
+from oracle import Model, random_model, ring
 
-from softdp._linear import krylov, sparse_lu
+from softdp._linear import banded, krylov, sparse_lu
 from softdp._linear.attempt import Effort
 from softdp._linear.direct import direct_solver
 from softdp._linear.elimination import by_inverse, eliminate
@@ -74,6 +74,19 @@ def test_both_factorisations(transposed):
         assert_allclose(x[:, 0], truth[:, 0], atol=1e-12)
         assert (price > 0).all()
     assert np.isnan(host[0][:, 1]).all()  # the second lane cannot pay
+
+
+@either_way
+def test_a_banded_chain_with_hubs(transposed):
+    rng, states = np.random.default_rng(0), 101
+    moves = (np.arange(states)[:, None] + rng.integers(-8, 9, (states, 3))) % states
+    P = 0.9 * np.eye(states)[moves] + 0.1 * np.eye(states)[40]
+    P[:8], P[-8:] = np.eye(states)[0], np.eye(states)[-1]
+    solve = jax.jit(banded.solve, static_argnums=1)
+    kernel, weights, rhs, truth = problem(Model(P, np.zeros((states, 3)), 0.999), transposed)
+    assert_allclose(solve(kernel, transposed, weights[..., 0], rhs[:, 0], False), truth[:, 0])
+    kernel, weights, rhs, _ = problem(random_model(0, states), transposed)
+    assert np.isnan(solve(kernel, transposed, weights[..., 0], rhs[:, 0], False)).all()
 
 
 def test_bicgstab_crosses_a_cycle_that_sweeps_crawl_around():

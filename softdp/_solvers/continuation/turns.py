@@ -28,9 +28,10 @@ MOST_TURNS = 64  # a longer sweep gets wider turns, in case no prediction ever h
 
 def solve(group: Group[Fields], plan: Plan, solve_block: SolveBlock) -> Result:
     """Solve a group whose lanes differ only in α. Flags here follow the sorted temperatures."""
-    sweep, size, given = Sweep(group), group.size, group.fields[1]
+    sweep, size = Sweep(group), group.size
+    given = sweep.first[1]
     narrow = min(max(profile().node_lanes or 0, size // MOST_TURNS), group.width)
-    cold = 0 if given.warm_start is None else sweep.first[1].warm_start
+    cold = 0 if given.warm_start is None else given.warm_start
     one_backup = Plan("value_iteration", ("discounted",))
 
     def block(done: Result, is_node: Array, places: Array) -> tuple[Array, Fields]:
@@ -55,7 +56,7 @@ def solve(group: Group[Fields], plan: Plan, solve_block: SolveBlock) -> Result:
         pending, is_node = pending.at[places].set(False), is_node.at[places].set(True)
 
         # A lane keeps one backup of its `max_iter` for its own turn.
-        most = np.inf if given.max_iter is None else sweep.first[1].max_iter
+        most = np.inf if given.max_iter is None else given.max_iter
         hopeful = pending & (take(done.iterations, sweep.order) + 1 < most)
         listed, count = _listed(hopeful), jnp.where(pending.sum() > narrow, hopeful.sum(), 0)
 
