@@ -7,12 +7,14 @@ reduction if it is banded.
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from softdp._backend.batching import nbytes
 from softdp._backend.profile import profile
 from softdp._core.loops import select, when
 from softdp._core.memory import free_memory
@@ -100,25 +102,32 @@ def _dense(system: System, price: float, request: Request) -> tuple[Array, Array
 
 
 def _sparse(system: System, request: Request) -> tuple[Array, Array]:
-    """Ask the host. Floats travel as their bits.
+    """Ask the host.
 
-    `jax.enable_x64` holds for one thread only, and on another, JAX would round them to float32.
+    `jax.enable_x64` holds for one thread only, and on the callback's JAX would round floats to
+    float32. So they travel as their bits, which takes a copy. A large table is spared that copy if
+    every thread would keep it as it is.
     """
     from softdp._linear import sparse_lu  # SciPy's sparse solvers take long to import
 
     dtype, transposed = request.rhs.dtype, system.transposed
+    with ThreadPoolExecutor(1) as other_thread:
+        safe = other_thread.submit(jax.dtypes.canonicalize_dtype, dtype).result() == dtype
+    spared = safe and nbytes(system.kernel) > profile().block_bytes
 
     def as_bits(x: Array) -> Array:
-        return lax.bitcast_convert_type(x, np.uint16) if x.dtype == dtype else x
+        return lax.bitcast_convert_type(x, np.uint32) if x.dtype == np.float64 and not spared else x
+
+    def from_bits(x: Array) -> np.ndarray:
+        return np.asarray(x).view(np.float64)[..., 0] if x.dtype == np.uint32 else np.asarray(x)
 
     def on_host(*arguments: object) -> list[np.ndarray]:
-        kernel, request = jax.tree.map(
-            lambda x: np.asarray(x).view(dtype)[..., 0] if x.dtype == np.uint16 else np.asarray(x),
-            arguments,
-        )
-        return [x[..., None].view(np.uint16) for x in sparse_lu.solve(kernel, request, transposed)]
+        kernel, request = jax.tree.map(from_bits, arguments)
+        answers = sparse_lu.solve(kernel, request, transposed)
+        return [x[..., None].view(np.uint32) if in_bits else x for x in answers]
 
-    kernel, bits = jax.tree.map(as_bits, (system.kernel, request))
-    shapes = [bits.rhs, bits.allowance]
-    x, price = jax.pure_callback(on_host, shapes, kernel, bits, vmap_method="sequential")
-    return lax.bitcast_convert_type(x, dtype), lax.bitcast_convert_type(price, dtype)
+    kernel, sent = jax.tree.map(as_bits, (system.kernel, request))
+    in_bits, shapes = sent.rhs.dtype != dtype, [sent.rhs, sent.allowance]
+    answers = jax.pure_callback(on_host, shapes, kernel, sent, vmap_method="sequential")
+    x, price = (lax.bitcast_convert_type(x, dtype) for x in answers)
+    return x, price
