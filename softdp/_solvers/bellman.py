@@ -176,12 +176,10 @@ class BellmanOperator(NamedTuple):
         hard = lambda: use(lambda q: largest(q, 1))  # noqa: E731
         return lax.cond(anywhere(self.alpha > 0), lambda: use(self.maximum), hard)
 
-    @jax.jit
     def advantage(self, value: Centred, expected_next_value: Array) -> Array:
         """Q − V, as `[S, A, L]`. γ itself is never rounded."""
         expected = expected_next_value.reshape(*self.rewards.shape[:2], -1)
-        lost = self.leak * (expected + value.offset)
-        return (expected - value.rest[:, None]) + (self.rewards - lost)
+        return _advantage(self.without_kernel(), value, expected)
 
     def backup(self, value: Centred) -> Backup:
         """TV − V, which is the maximum of the advantages."""
@@ -252,6 +250,12 @@ class BellmanOperator(NamedTuple):
         if self.terminal is None:
             return value, advantage
         return jnp.where(self.terminal, 0, value), jnp.where(self.terminal[:, None], 0, advantage)
+
+
+@jax.jit
+def _advantage(operator: BellmanOperator, value: Centred, expected: Array) -> Array:
+    lost = operator.leak * (expected + value.offset)
+    return (expected - value.rest[:, None]) + (operator.rewards - lost)
 
 
 def leak_range(one_minus_discount: Array, exit_prob: Array | None, rewards: Array) -> Leaks:
