@@ -200,7 +200,10 @@ class BellmanOperator(NamedTuple):
             return best, total(jnp.where(one_hot(best, kept.shape[1]), kept, 0), 1)
 
         def weights() -> Array:
-            advantage = self.advantage(*backup[:2])
+            # XLA may compute an advantage twice and round it differently. Where α is too small to
+            # hide that, the best ones are cut to one level, or no action might equal the maximum.
+            level = jnp.where(self.alpha > tie, jnp.inf, backup.residual - tie)
+            advantage = jnp.minimum(self.advantage(*backup[:2]), level[:, None])
             return self.regulariser.policy(advantage, self.alpha, self.log_weights, 1) * (
                 1 - self.leak
             )
