@@ -202,7 +202,7 @@ class BellmanOperator(NamedTuple):
         def weights() -> Array:
             # XLA may compute an advantage twice and round it differently. Where α is too small to
             # hide that, the best ones are cut to one level, or no action might equal the maximum.
-            level = jnp.where(self.alpha > tie, jnp.inf, backup.residual - tie)
+            level = backup.residual - jnp.where(self.alpha > tie, -jnp.inf, tie)
             advantage = jnp.minimum(self.advantage(*backup[:2]), level[:, None])
             return self.regulariser.policy(advantage, self.alpha, self.log_weights, 1) * (
                 1 - self.leak
