@@ -25,22 +25,49 @@ Fields = TypeVar("Fields")
 WORKING_COPIES = 3  # of a lane's Q, which no method can do without
 
 
-class Group(Generic[Fields]):
-    """The lanes that share one kernel, numbered in row-major order over `shape`."""
+def block_width(kernel: Any, lanes: int, lane_bytes: int) -> int:
+    """How many of these lanes, which share one kernel, to solve together."""
+    device = profile()
+    # A kernel too large for the cache is better read once for many lanes.
+    room = max(device.block_bytes, nbytes(kernel) // 2)
+    room = int(min(room, device.block_memory * free_memory()))
+    widest = min(room // lane_bytes, device.block_lanes)
+    useful = min(widest, lanes)
+    shares = useful > 1 and device.block_gain * kernel.cost(useful) <= kernel.cost(1)
+    return min(2 ** int(math.log2(widest)), lanes) if shares else 1
 
-    def __init__(self, kernel: Any, fields: Fields, shape: Shape, lane_bytes: int) -> None:
+
+def side_by_side(kernel: Any, groups: int, lanes_bytes: int) -> int:
+    """How many groups to solve together, each with such a kernel and this much Q."""
+    room = min(profile().group_bytes, profile().block_memory * free_memory())
+    together = min(groups, int(room // (nbytes(kernel) + lanes_bytes)))
+    return together if together >= profile().fewest_side_by_side else 1
+
+
+class Group(Generic[Fields]):
+    """The lanes that share one kernel, numbered in row-major order over `shape`.
+
+    For continuation, the lanes may instead have `kernels` of their own. They then run one by one.
+    """
+
+    def __init__(
+        self, kernel: Any, fields: Fields, shape: Shape, lane_bytes: int, kernels: Any = None
+    ) -> None:
         self.kernel, self.fields, self.shape, self.size = kernel, fields, shape, math.prod(shape)
-        device = profile()
-        # A kernel too large for the cache is better read once for many lanes.
-        room = max(device.block_bytes, nbytes(kernel) // 2)
-        room = int(min(room, device.block_memory * free_memory()))
-        widest = min(room // lane_bytes, device.block_lanes)
-        useful = min(widest, self.size)
-        shares = useful > 1 and device.block_gain * kernel.cost(useful) <= kernel.cost(1)
-        self.width = min(2 ** int(math.log2(widest)), self.size) if shares else 1
+        self.kernels = kernels
+        self.width = block_width(kernel, self.size, lane_bytes) if kernels is None else 1
+
+    def kernel_of(self, lanes: AnyArray) -> Any:
+        """The kernel of the block with these lanes."""
+        if self.kernels is None:
+            return self.kernel
+        return jax.tree.map(lambda x: x[..., 0], self._gathered(self.kernels, lanes))
 
     def block(self, lanes: AnyArray) -> Fields:
         """The fields of these lanes, with the lane as the last axis."""
+        return self._gathered(self.fields, lanes)
+
+    def _gathered(self, tree: T, lanes: AnyArray) -> T:
         rank = len(self.shape)
         coordinates = jnp.unravel_index(lanes, self.shape) if self.size > 1 else ()
 
@@ -50,7 +77,7 @@ class Group(Generic[Fields]):
             index = tuple(i if n > 1 else 0 for i, n in zip(coordinates, x.shape, strict=False))
             return jnp.moveaxis(x[index], 0, -1)
 
-        return jax.tree.map(gather, self.fields)
+        return jax.tree.map(gather, tree)
 
     def run(self, function: Callable[[Any, Fields], T]) -> T:
         """Apply a function of (kernel, fields) to every block. Results have the lane first."""
@@ -61,15 +88,11 @@ class Group(Generic[Fields]):
             return _lanes_first(function(self.kernel, self.block(lanes[0])), self.width)
         function = jax.jit(function)  # traced once, for its shapes and for the loop
         shapes = jax.eval_shape(lambda: function(self.kernel, self.block(lanes[0])))
-        return self.fill(lambda _, ids: function(self.kernel, self.block(ids)), shapes, lanes)
 
-    def fill(self, step: Callable[..., T], shapes: T, lanes: AnyArray, *extras: AnyArray) -> T:
-        """Run `step(results so far, lanes[i], *extras[i])` for each block in turn, in place."""
+        def write(results: T, lanes: Array) -> tuple[T, None]:
+            return written(results, lanes, function(self.kernel, self.block(lanes))), None
 
-        def write(results: T, inputs: tuple) -> tuple[T, None]:
-            return written(results, inputs[0], step(results, *inputs)), None
-
-        return lax.scan(write, self.empty(shapes), (lanes, *extras))[0]
+        return lax.scan(write, self.empty(shapes), lanes)[0]
 
     def empty(self, shapes: T) -> T:
         """Zeros for the results of all lanes, given the shapes of a block's."""
@@ -105,8 +128,8 @@ def map_groups(
     advice = "Free some of it, or use fewer states or actions."
     require_memory(WORKING_COPIES * lane_bytes, "solving one lane", advice, free_memory)
     batch = batch_of((kernel, fields), rank)
-    if inner is None:
-        inner = tuple(axis for axis, n in enumerate(batch_of(kernel, rank)) if n == 1)
+    shared = tuple(axis for axis, n in enumerate(batch_of(kernel, rank)) if n == 1)
+    inner = shared if inner is None else inner
     outer = tuple(axis for axis in range(rank) if axis not in inner)
     outer_shape, inner_shape = (tuple(batch[axis] for axis in axes) for axes in (outer, inner))
     groups = math.prod(outer_shape)
@@ -119,15 +142,15 @@ def map_groups(
             return x[tuple(index)]
 
         own_kernel = jax.tree.map(lambda x: part(x, 0), kernel)
-        own_fields = jax.tree.map(lambda x: part(x, slice(None)), fields)
-        return function(Group(own_kernel, own_fields, inner_shape, lane_bytes))
+        kernels = None if set(inner) <= set(shared) else kernel
+        own_fields, kernels = jax.tree.map(lambda x: part(x, slice(None)), (fields, kernels))
+        return function(Group(own_kernel, own_fields, inner_shape, lane_bytes, kernels))
 
-    group_bytes = nbytes(kernel, rank) + lane_bytes * math.prod(inner_shape)
-    room = min(profile().group_bytes, profile().block_memory * free_memory())
-    together = min(groups, int(room // group_bytes))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), kernel)
+    together = side_by_side(shapes, groups, lane_bytes * math.prod(inner_shape))
     if groups == 1:
         results = raise_rank(one(0), 1)
-    elif together < profile().fewest_side_by_side:
+    elif together == 1:
         results = lax.map(one, jnp.arange(groups, dtype=np.int32))
     else:
         turns = -(-groups // together)

@@ -23,6 +23,7 @@ class Costs(NamedTuple):
     soft_pair: float = 1.2  # the same with an exponential
     vector_entry: float = 0.2  # one state, in a pass over a vector
     test_entry: float = 2.5  # one state, in all the passes of a test of convergence
+    scalar_step: float = 2.0  # of a loop over single numbers
     launch: float = 300.0  # the fixed cost of one step of a loop, which a block's lanes share
     test_launch: float = 3000.0  # the same for a step that tests convergence
     round_trip: float = 0.0  # the host's wait to learn the outcome of a test or a branch

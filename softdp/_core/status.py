@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
 # The same codes in the type of a result's `status`, and one more that no result shows.
 CONVERGED, MAX_ITER, DIVERGED, PRECISION_LIMIT, INVALID, MULTICHAIN = map(np.int32, Status)
 RUNNING = np.int32(-1)
+PAUSED = np.int32(-2)  # the same, for a lane that has left its block to join a fuller one
 
 
 def first_that_holds(*cases: tuple[Array, np.int32], otherwise: Array | np.int32) -> Array:

@@ -1,7 +1,8 @@
 """One attempt at a system spends a budget on the cheapest solver that makes progress.
 
-It sweeps while that converges fast, then turns to BiCGSTAB, and factorises once the iterations have
-cost as much as that would. Nothing here checks the answer.
+A solver that was prepared for the group comes first. Otherwise it sweeps while that converges fast,
+then turns to BiCGSTAB, and factorises once the iterations have cost as much as that would. Nothing
+here checks the answer.
 """
 
 from typing import NamedTuple
@@ -61,6 +62,24 @@ def sweep_cost(system: System, rhs: Array) -> Array | float:
 
 def attempt(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effort) -> Attempt:
     """Try to shrink the residual of `rhs[S, L]` by the factor `goal`, in the wanted lanes."""
+    if (prepared := system.solvers.prepared) is None:
+        return _iterate(system, rhs, goal, wanted, effort)
+
+    def direct(old: Attempt) -> Attempt:
+        x = prepared.solve(system, system.project(rhs), wanted)
+        spent = effort.spent + wanted * prepared.price(system, len(rhs)).astype(rhs.dtype)
+        solved = ~wanted | jnp.isfinite(max_norm(x))
+        return Attempt(jnp.where(wanted, x, 0), old.ratio, solved, effort._replace(spent=spent))
+
+    untried = Attempt(jnp.zeros_like(rhs), jnp.zeros_like(rhs[0]), ~wanted, effort)
+    first = when(prepared.suits(system), direct, untried)
+    left = ~first.finished
+    return when(
+        left, lambda old: select(left, _iterate(system, rhs, goal, left, effort), old), first
+    )
+
+
+def _iterate(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effort) -> Attempt:
     rhs = system.project(rhs)
     costs, (states, lanes), scale = profile().costs, rhs.shape, max_norm(rhs)
     rhs, wanted = jnp.where(scale > 0, rhs / scale, 0), wanted & (scale > 0)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from softdp._backend.kernels import in_full_precision, scatter_add, take
 from softdp._backend.profile import profile
-from softdp._linear.system import DEFLATED_SHIFT
+from softdp._linear.system import raised_diagonal
 from softdp._transitions.base import Kernel
 
 BAND = 8  # the side of a block; a move this long always stays in the band
@@ -52,8 +52,7 @@ def solve(kernel: Kernel, transposed: bool, weights: Array, rhs: Array, deflated
     places = rows * 3 * BAND + jnp.where(near, columns - (rows // BAND - 1) * BAND, 0)
     band = scatter_add(jnp.zeros(blocks * BAND * 3 * BAND, dtype), places, far - amounts)
     below, diagonal, above = jnp.split(band.reshape(blocks, BAND, 3 * BAND), 3, 2)
-    raised = jnp.maximum(deflated * DEFLATED_SHIFT, 2 * jnp.finfo(dtype).eps).astype(dtype)
-    diagonal += (1 + raised) * jnp.eye(BAND, dtype=dtype)
+    diagonal += raised_diagonal(deflated, dtype) * jnp.eye(BAND, dtype=dtype)
     sides = jnp.column_stack([jnp.pad(rhs, (0, blocks * BAND - states)), left])
 
     def finish() -> Array:

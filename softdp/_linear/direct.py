@@ -19,19 +19,21 @@ from softdp._backend.profile import profile
 from softdp._core.loops import select, when
 from softdp._core.memory import free_memory
 from softdp._linear import banded
-from softdp._linear.system import Request, System
+from softdp._linear.system import Request, System, system_matrix
 from softdp._transitions.base import Kernel
 
 Direct = Callable[[Request], tuple[Array, Array]]  # gives x, NaN if declined, and the price
 
 
-def _dense_price(kernel: Kernel, states: int) -> float:
+def dense_price(kernel: Kernel, states: int) -> float:
+    """The cost of a dense factorisation, in the units of `Kernel.cost`."""
     costs = profile().costs
     per_row = costs.lu_row + states * (costs.lu_entry + costs.lu_operation * states)
     return states * per_row + kernel.matrix_cost(states)
 
 
-def _is_sparse(kernel: Kernel, states: int) -> bool:
+def is_sparse(kernel: Kernel, states: int) -> bool:
+    """Whether a sparse direct solver may be quicker than a dense one."""
     return kernel.entries is not None and states >= profile().sparse_from
 
 
@@ -40,11 +42,11 @@ def first_price(kernel: Kernel, states: int) -> Array | float:
 
     It is never above that of a planar graph. If it is too low, the first request will show it.
     """
-    if not _is_sparse(kernel, states):
-        return _dense_price(kernel, states)
+    if not is_sparse(kernel, states):
+        return dense_price(kernel, states)
     if (host := profile().host) is None:
         narrow = kernel.bandwidth() <= banded.BAND
-        return jnp.where(narrow, banded.price(states), _dense_price(kernel, states))
+        return jnp.where(narrow, banded.price(states), dense_price(kernel, states))
     band = jnp.minimum(2 * kernel.bandwidth(), math.sqrt(states))
     fixed = host.guessed_call + host.guessed_passes * kernel.cost(1)
     return fixed + states * (host.guessed_state + host.guessed_band * band)
@@ -52,9 +54,9 @@ def first_price(kernel: Kernel, states: int) -> Array | float:
 
 def direct_solver(system: System, states: int) -> Direct | None:
     """The direct solver that suits this format and size, if any."""
-    price = _dense_price(system.kernel, states)
+    price = dense_price(system.kernel, states)
     dense = functools.partial(_dense, system, price) if price < math.inf else None
-    if not _is_sparse(system.kernel, states):
+    if not is_sparse(system.kernel, states):
         return dense
     if profile().host is None:
         return functools.partial(_banded, system, dense or _decline)
@@ -87,7 +89,8 @@ def _dense(system: System, price: float, request: Request) -> tuple[Array, Array
     def one(lane: Request) -> Array:
         def solve(_: Array) -> Array:
             # LAPACK stores columns, so it is the transpose that it can factorise without a copy.
-            factors = jax.scipy.linalg.lu_factor(system.matrix(lane.weights, lane.deflated).T)
+            matrix = system_matrix(system.kernel, lane.weights, lane.deflated)
+            factors = jax.scipy.linalg.lu_factor(matrix.T)
             return jax.scipy.linalg.lu_solve(factors, lane.rhs, trans=int(not system.transposed))
 
         declined = jnp.full(states, jnp.nan, lane.rhs.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.kernels import max_norm
-from softdp._linear.system import System
+from softdp._linear.system import System, system_matrix
 from softdp._transitions.base import Kernel
 
 
@@ -36,7 +36,8 @@ def eliminate(system: System, rhs: Array) -> tuple[Array, Array]:
 
     In a deflated lane, x solves (I − G)x + mean(x) = rhs.
     """
-    matrices = jax.vmap(system.matrix, -1, -1)(system.choice.weights(), system.deflated)
+    matrix = jax.vmap(system_matrix, (None, -1, -1), -1)
+    matrices = matrix(system.kernel, system.choice.weights(), system.deflated)
     matrices = matrices.swapaxes(0, 1) if system.transposed else matrices
     augmented = jnp.concatenate([matrices, rhs[:, None]], 1)
     x = _pivoted(augmented, lambda row, k: row / _line(row, k, 1))[:, -1]

@@ -1,9 +1,10 @@
 """A system is the matrix I − G of each lane in a block, where G = γP_π, or its transpose."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from softdp._backend.kernels import max_norm, unfused
 from softdp._backend.profile import profile
@@ -13,11 +14,25 @@ from softdp._transitions.base import Choice, Kernel
 DEFLATED_SHIFT = 1e-10
 
 
+class Prepared(Protocol):
+    """A direct solver whose expensive part was done once, for a whole group of lanes."""
+
+    def suits(self, system: "System") -> Array:
+        """Whether it can solve this block."""
+
+    def price(self, system: "System", states: int) -> Array:
+        """Its cost for one lane, in the units of `Kernel.cost`."""
+
+    def solve(self, system: "System", rhs: Array, wanted: Array) -> Array:
+        """The `[S, L]` solutions, at least in the wanted lanes."""
+
+
 class Solvers(NamedTuple):
     """Which linear solvers a program holds."""
 
     eliminates: bool  # Gaussian elimination alone, which compiles far less than the others
     callbacks: bool  # a sparse factorisation may call back to the host
+    prepared: Prepared | None = None  # the engine adds this for each group
 
 
 class System:
@@ -37,7 +52,7 @@ class System:
         busy = choice.lanes == 1 and device.stride(kernel.cost(1)) == 1
         self.stride = 1 if busy else device.krylov_stride
         # Gathering the chosen rows takes a branch, and pays only over many applications.
-        if solvers.eliminates or self.stride > 1:
+        if solvers.eliminates or self.stride > 1 or choice.lanes > 1:
             weights = choice.weights()
             self.choice = choice._replace(weights=lambda: weights)
             self.chain = kernel.weighted_chain(weights, transposed)
@@ -56,15 +71,21 @@ class System:
         """(I − G)v."""
         return v - self.chain.using(lambda apply: apply(v))
 
-    def matrix(self, weights: Array, deflated: Array) -> Array:
-        """The `[S, S]` matrix of one lane, before any transposition.
 
-        Deflation moves the eigenvalue of the constant vector up by 1. The diagonal is raised by a
-        rounding, so that no matrix is singular.
-        """
-        states = len(weights)
-        diagonal = (1 + 2 * jnp.finfo(weights.dtype).eps) * jnp.eye(states, dtype=weights.dtype)
-        return diagonal - self.kernel.matrix(weights) + deflated.astype(weights.dtype) / states
+def system_matrix(kernel: Kernel, weights: Array, deflated: Array) -> Array:
+    """The `[S, S]` matrix of one lane, before any transposition.
+
+    Deflation moves the eigenvalue of the constant vector up by 1. The diagonal is raised by a
+    rounding, so that no matrix is singular.
+    """
+    states = len(weights)
+    diagonal = (1 + 2 * jnp.finfo(weights.dtype).eps) * jnp.eye(states, dtype=weights.dtype)
+    return diagonal - kernel.matrix(weights) + deflated.astype(weights.dtype) / states
+
+
+def raised_diagonal(deflated: Array, dtype: DTypeLike) -> Array:
+    """The diagonal of I for a sparse solver, which keeps its matrix regular."""
+    return 1 + jnp.maximum(deflated * DEFLATED_SHIFT, 2 * jnp.finfo(dtype).eps).astype(dtype)
 
 
 class Request(NamedTuple):

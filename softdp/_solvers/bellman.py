@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.batching import broadcast_map
+from softdp._backend.batching import broadcast_map, nbytes
 from softdp._backend.kernels import first_true, largest, total, unfused
 from softdp._backend.profile import profile
 from softdp._core.arrays import pad_rank
@@ -125,6 +125,15 @@ class BellmanOperator(NamedTuple):
 
     def without_kernel(self) -> "BellmanOperator":
         return self._replace(kernel=None)  # type: ignore[arg-type]
+
+    def one_kernel(self) -> Kernel:
+        """The shapes of one lane's kernel, in a batch."""
+        rank = self.alpha.ndim
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), self.kernel)
+
+    def lane_bytes(self) -> int:
+        """The size of one lane's Q, in a batch."""
+        return nbytes(self.rewards, self.alpha.ndim)
 
     def zeros(self, axes: int = 0) -> Array:
         """`[L]`, `[S, L]` or `[S, A, L]` zeros. In a block, `alpha` has all L lanes."""

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from softdp._backend.batching import absorbs_vmap, batch_of, nbytes
+from softdp._backend.batching import absorbs_vmap, batch_of
 from softdp._backend.blocks import Group, map_groups
 from softdp._backend.kernels import materialised, total
 from softdp._backend.profile import profile
@@ -26,20 +26,20 @@ from softdp._linear.system import Solvers
 from softdp._solvers import horizon
 from softdp._solvers.bellman import BellmanOperator, Leaks
 from softdp._solvers.continuation import halving, turns
+from softdp._solvers.continuation.directions import directions_of
 from softdp._solvers.criteria import average, discounted
 from softdp._solvers.criteria import total as total_reward
 from softdp._solvers.methods.adaptive import Adaptive
 from softdp._solvers.methods.modified import ModifiedPolicyIteration
 from softdp._solvers.methods.policy_iteration import PolicyIteration
 from softdp._solvers.methods.value_iteration import ValueIteration
+from softdp._solvers.preparation import prepared, shared_axes, started
 from softdp._solvers.task import Plan, Result, Settings
 from softdp._transitions.base import Kernel
 
 T = TypeVar("T")
 
 METHODS = ("auto", "value_iteration", "policy_iteration")
-FEWEST_TEMPERATURES = 48  # below this, continuation has nothing to gain
-FOLLOW_ALPHA = ("alpha", "fixed_error", "valid", "floors")  # all else is fixed on a swept axis
 
 
 def _stages(plan: Plan) -> discounted.Stages:
@@ -57,6 +57,7 @@ def _stages(plan: Plan) -> discounted.Stages:
 def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
     """Solve each lane under its criterion."""
     spent = 0 if settings.spent is None else settings.spent
+    settings = started(plan.solvers, operator, settings)
 
     def under(criterion: str, wanted: Array) -> Result:
         start = Result.unsolved(operator, jnp.where(wanted, RUNNING, INVALID), spent)
@@ -96,7 +97,7 @@ def _map_groups(
     run: Callable[[Group], T], operator: BellmanOperator, others: tuple, inner: Shape | None = None
 ) -> T:
     fields, rank = (operator.without_kernel(), *others), operator.alpha.ndim
-    return map_groups(run, operator.kernel, fields, rank, nbytes(operator.rewards, rank), inner)
+    return map_groups(run, operator.kernel, fields, rank, operator.lane_bytes(), inner)
 
 
 def _fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
@@ -107,10 +108,11 @@ def _fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
     if small or states <= device.always_eliminate:
         sweeps_first = states > device.always_eliminate and work > device.free_elimination_work
         return plan._replace(solvers=Solvers(True, False), sweeps_first=sweeps_first)
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), operator.kernel)
     many = math.prod(batch_of(operator.kernel, rank)) >= device.lean_models
     solvers = Solvers(False, callbacks=plan.method != "value_iteration")
-    return plan._replace(solvers=solvers, sweeps_first=many and one.cost(1) < device.lean_backup)
+    return plan._replace(
+        solvers=solvers, sweeps_first=many and operator.one_kernel().cost(1) < device.lean_backup
+    )
 
 
 def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
@@ -120,23 +122,23 @@ def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
     def batched(operator: BellmanOperator, settings: Settings) -> Result:
         # If the model is a constant of the caller's program, XLA would spend long folding it.
         operator, settings = materialised((operator, settings))
-        rank, own = operator.alpha.ndim, _fitted(plan, operator, settings)
-        fields = (operator._asdict() | settings._asdict()).items()
-        fixed = batch_of([x for name, x in fields if name not in FOLLOW_ALPHA], rank)
-        swept = tuple(axis for axis in range(rank) if fixed[axis] == 1)
-        temperatures = math.prod(operator.alpha.shape[axis] for axis in swept)
-        pairs, device = temperatures * math.prod(operator.rewards.shape[-2:]), profile()
-        worthwhile = temperatures >= FEWEST_TEMPERATURES and pairs >= device.continuation_pairs
-        if not (worthwhile and "discounted" in plan.criteria):
-            return _map_blocks(functools.partial(_solve_block, own), operator, settings)
+        own = _fitted(plan, operator, settings)
+        shared = shared_axes(own, operator, settings)
+        directions = [] if shared else directions_of(own, operator, settings)
+        swept = tuple(sorted(axis for direction in directions for axis in direction.axes))
+        many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
 
         def solve_block(plan: Plan, kernel: Kernel, fields: tuple) -> Result:
             return _on_block(functools.partial(_solve_block, plan))(kernel, fields)
 
-        order = halving if device.node_lanes is None else turns
-        return _map_groups(
-            lambda group: order.solve(group, own, solve_block), operator, (settings,), swept
-        )
+        def solve_group(group: Group) -> Result:
+            ready = own._replace(solvers=prepared(own.solvers, group, bool(shared), many))
+            if not directions:
+                return group.run(functools.partial(solve_block, ready))
+            order = halving if profile().node_lanes is None else turns
+            return order.solve(group, directions, ready, solve_block)
+
+        return _map_groups(solve_group, operator, (settings,), shared or swept or None)
 
     return batched(operator, settings)
 
@@ -174,8 +176,15 @@ def solve_linear(
         return solve_by_state(own.kernel, equations, solvers, transposed)
 
     @absorbs_vmap
-    def batched(*arguments: BellmanOperator) -> Array:
-        solvers = _fitted(plan, *arguments).solvers
-        return _map_blocks(functools.partial(solve_block, solvers), *materialised(arguments))
+    def batched(operator: BellmanOperator, *others: object) -> Array:
+        own = _fitted(plan, operator, *others)
+        shared = () if averages else shared_axes(own, operator, others)
+        many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
+
+        def solve_group(group: Group) -> Array:
+            solvers = prepared(own.solvers, group, bool(shared), many, transposed)
+            return group.run(_on_block(functools.partial(solve_block, solvers)))
+
+        return _map_groups(solve_group, *materialised((operator, others)), shared or None)
 
     return batched(operator, policy, rhs, accuracy)

@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     warm_start: Array | None = None  # [S]; with a horizon, the final value
     spent: Array | None = None  # backups that went into the warm start
     tightening: Array | None = None  # aim for this share of the tolerance, if a step is needed
+    stragglers: Array | None = None  # once this few lanes of a block run, they are `PAUSED`
 
 
 class Result(NamedTuple):

@@ -89,6 +89,16 @@ class Sparse(Format):
             rows = materialised(rows)
         return rows.reshape(*self.probs.shape[:2], -1)
 
+    def chain_product(self, weights: Array, value: Array) -> Array:
+        _, actions, width = self.probs.shape
+        if value.shape[1] == 1 or actions * width > profile().fused_successors:
+            return super().chain_product(weights, value)
+        # One kernel is twice as fast as two in a narrow block, where starting one is the cost.
+        rows = (
+            weighted_rows(self.next_states[:, a], self.probs[:, a], value) for a in range(actions)
+        )
+        return functools.reduce(lax.add, (weights[:, a] * row for a, row in enumerate(rows)))
+
     def inflow(self, flow: Array) -> Array:
         # JAX's own transpose scatters column by column, which is four times slower on a CPU.
         (successors, probs), lanes = self._flat(), flow.shape[-1]

@@ -1,44 +1,77 @@
-"""A lane is predicted by a polynomial in log α through its solved neighbours."""
+"""A lane is predicted by a polynomial through its solved neighbours along one direction.
 
-from collections.abc import Callable
+The polynomial is in log α, in log(1 − γ), or else in the lane's index.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from softdp._backend.blocks import Group
-from softdp._backend.kernels import materialised, take, total
+from softdp._backend.kernels import materialised, take, total, unfused
+from softdp._core.arrays import AnyArray
 from softdp._core.status import CONVERGED, INVALID, PRECISION_LIMIT
 from softdp._solvers.bellman import BellmanOperator
+from softdp._solvers.continuation.directions import Direction
 from softdp._solvers.task import Plan, Result, Settings
 from softdp._transitions.base import Kernel
 
 NEIGHBOURS = 12  # nodes of a prediction; more would magnify their errors more than they help
 NODE_TIGHTENING = 1 / 4  # since those errors are magnified, nodes are solved tighter
 MOST_GAIN = 1000  # a polynomial that magnifies them more than this is dropped for one neighbour
+SAMPLED_STATES = 16  # enough to tell related lanes from unrelated ones
+MOST_ROUGHNESS = 0.5  # of the spread of V over states, by which related neighbours may differ
 
 Fields = tuple[BellmanOperator, Settings]
 SolveBlock = Callable[[Plan, Kernel, Fields], Result]
 
 
 class Sweep:
-    """A group whose lanes differ only in α."""
+    """A group, laid out as a grid with one sorted axis for each direction."""
 
-    def __init__(self, group: Group[Fields]) -> None:
-        self.alphas = jnp.broadcast_to(group.fields[0].alpha, group.shape).ravel()
-        self.order = jnp.argsort(self.alphas).astype(np.int32)  # from places in α to lanes
-        self.first = group.block(np.zeros(1, np.int32))
+    def __init__(self, group: Group[Fields], directions: Sequence[Direction]) -> None:
+        self.shape = tuple(direction.size for direction in directions)
+        self.by_index = any(direction.field is None for direction in directions)
+        axes = [axis for direction in directions for axis in direction.axes]
+        unsorted = np.arange(group.size, dtype=np.int32).reshape(group.shape)
+        unsorted = unsorted.transpose(np.argsort(np.argsort(axes))).reshape(self.shape)
+        order, coordinates, dtype = jnp.asarray(unsorted), [], group.fields[0].alpha.dtype
+        for number, (_, size, field) in enumerate(directions):
+            if field is None:
+                index = np.indices(self.shape, dtype)[number].ravel()
+                coordinates.append(index[np.argsort(unsorted.ravel())])
+                continue
+            values = jnp.broadcast_to(getattr(group.fields[0], field), group.shape).ravel()
+            line = np.moveaxis(unsorted, number, 0).reshape(size, -1)[:, 0]
+            order = jnp.take(order, jnp.argsort(take(values, line)), number, mode="clip")
+            coordinates.append(jnp.log(values))
+        self.order = order.ravel()  # from places in the grid to lanes
+        self.coordinates = materialised(jnp.stack(coordinates))
+        self.first = group.block(self.order[:1])
         self.shapes = jax.eval_shape(lambda: Result.unsolved(self.first[0], INVALID))
 
     def predict(
-        self, done: Result, alpha: Array, around: Array, solved: Array
+        self, done: Result, lanes: Array, direction: AnyArray, around: Array, solved: Array
     ) -> tuple[Array, Array]:
         """`[S, L]` values from the solved ones of the `[N, L]` lanes around, and who has any."""
         usable = solved & is_answer(take(done.status, around))
-        weights = lagrange(alpha, take(self.alphas, around), usable)[..., None]
-        values = jnp.where(weights != 0, weights * take(done.value, around), 0)
-        return materialised(total(values, 0)).T, usable.any(0)
+        own, nodes = (take(self.coordinates, (direction, x)) for x in (lanes, around))
+        weights, nearest = materialised(lagrange(own, nodes, usable))
+        # A node without weight may hold NaN, so its neighbour is read in its place.
+        nearest = total(around * nearest, 0)
+        around, warm = materialised(jnp.where(weights != 0, around, nearest)), usable.any(0)
+        terms = (weights[i, :, None] * take(done.value, around[i]) for i in range(len(around)))
+        predicted = unfused(functools.reduce(lax.add, terms))
+        if self.by_index:  # between unrelated lanes, a prediction is worse than a cold start
+            states = predicted.shape[1]
+            some = np.linspace(0, states - 1, min(SAMPLED_STATES, states)).astype(np.int32)
+            neighbour = take(done.value, (nearest[:, None], some))
+            warm &= (predicted[:, some] - neighbour).std(1) <= MOST_ROUGHNESS * neighbour.std(1)
+        return predicted.T, warm
 
 
 def is_answer(status: Array) -> Array:
@@ -46,16 +79,15 @@ def is_answer(status: Array) -> Array:
     return (status == CONVERGED) | (status == PRECISION_LIMIT)
 
 
-def lagrange(alpha: Array, nodes: Array, usable: Array) -> Array:
-    """Weights `[N, L]` that interpolate in log α between the usable, sorted `[N, L]` nodes."""
+def lagrange(own: Array, nodes: Array, usable: Array) -> tuple[Array, Array]:
+    """Weights `[N, L]` that interpolate between the usable, sorted nodes, and the nearest node."""
     index = jnp.arange(len(nodes))[:, None]
-    x = jnp.log(nodes / alpha)
-    x = jnp.where(nodes == alpha, 0, x)
+    x = jnp.where(nodes == own, 0, nodes - own)  # α = 0 and γ = 1 lie at −inf
     repeated = (nodes == jnp.roll(nodes, 1, 0)) & jnp.roll(usable, 1, 0) & (index > 0)
     used = usable & ~repeated & jnp.isfinite(x)
     others = used[None] & (index != index.T)[..., None]
     weights = jnp.where(used, jnp.where(others, x[None] / (x[None] - x[:, None]), 1).prod(1), 0)
-    distance = jnp.where(usable, jnp.abs(nodes - alpha), jnp.inf)
+    distance = jnp.where(usable, jnp.fmin(jnp.abs(x), jnp.finfo(x.dtype).max), jnp.inf)
     nearest = usable & (index == distance.argmin(0))
     tame = (jnp.abs(weights).sum(0) < MOST_GAIN) & used.any(0)
-    return jnp.where(tame, weights, nearest)
+    return jnp.where(tame, weights, nearest), nearest

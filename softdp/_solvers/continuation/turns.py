@@ -2,8 +2,10 @@
 
 Each turn solves one narrow block of nodes, spread over the lanes that are still pending. Then one
 backup of every pending lane certifies those that the nodes now predict. So the nodes gather where
-V*(α) bends, and no wide block waits for a slow lane.
+V* bends, and no wide block waits for a slow lane.
 """
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from softdp._backend.blocks import Group, written
 from softdp._backend.kernels import take
 from softdp._backend.profile import profile
 from softdp._core.loops import loop
+from softdp._solvers.continuation.directions import Direction
 from softdp._solvers.continuation.prediction import (
     NEIGHBOURS,
     NODE_TIGHTENING,
@@ -26,9 +29,11 @@ from softdp._solvers.task import Plan, Result
 MOST_TURNS = 64  # a longer sweep gets wider turns, in case no prediction ever holds
 
 
-def solve(group: Group[Fields], plan: Plan, solve_block: SolveBlock) -> Result:
-    """Solve a group whose lanes differ only in α. Flags here follow the sorted temperatures."""
-    sweep, size = Sweep(group), group.size
+def solve(
+    group: Group[Fields], directions: Sequence[Direction], plan: Plan, solve_block: SolveBlock
+) -> Result:
+    """Solve a group that has one direction. Flags here follow its sorted lanes."""
+    sweep, size = Sweep(group, directions), group.size
     given = sweep.first[1]
     narrow = min(max(profile().node_lanes or 0, size // MOST_TURNS), group.width)
     cold = 0 if given.warm_start is None else given.warm_start
@@ -42,7 +47,7 @@ def solve(group: Group[Fields], plan: Plan, solve_block: SolveBlock) -> Result:
         )
         around = take(sweep.order, take(nodes, jnp.minimum(window, size - 1)))
         operator, settings = group.block(lanes)
-        predicted, warm = sweep.predict(done, operator.alpha, around, window < count)
+        predicted, warm = sweep.predict(done, lanes, np.zeros(1, np.int32), around, window < count)
         start, spent = jnp.where(warm, predicted, cold), take(done.iterations, lanes)
         return lanes, (operator, settings._replace(warm_start=start, spent=spent))
 

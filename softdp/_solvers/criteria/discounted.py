@@ -11,7 +11,14 @@ from jax import Array
 from softdp._backend.kernels import unfused
 from softdp._core.loops import select
 from softdp._core.precision import precision
-from softdp._core.status import CONVERGED, DIVERGED, PRECISION_LIMIT, RUNNING, first_that_holds
+from softdp._core.status import (
+    CONVERGED,
+    DIVERGED,
+    PAUSED,
+    PRECISION_LIMIT,
+    RUNNING,
+    first_that_holds,
+)
 from softdp._solvers import driver
 from softdp._solvers.bellman import TYPICAL_ROUNDINGS, BellmanOperator, Centred
 from softdp._solvers.certificate import Certificate, certify, within
@@ -24,6 +31,7 @@ PROGRESS = 0.7  # a residual must shrink by this factor to count as smaller, des
 CORRECTION_SHARE = 0.2  # of the promise; a correction aims no further, since it is a detour
 PATIENCE = 2  # exact steps that may bring no progress at the level of rounding
 NEGLIGIBLE_SLACK = 1 / 8  # of the rounding term; where `tol` is out of reach, this is the goal
+PAUSE_SHARE = 4  # a pause forgets what a method learned, so it must come in this share of max_iter
 # The default `max_iter` is more than value iteration needs in any precision, up to a limit.
 BACKUPS_PER_LIFETIME, FEWEST_BACKUPS, MOST_BACKUPS = 200, 2000, 10**7
 
@@ -56,6 +64,7 @@ class Discounted:
     tightening: Array | None = None
     scales: Scales | None = None  # without them, the default accuracy is that of the largest value
     contracts: bool = False  # every step shrinks the residual, unless rounding prevents it
+    stragglers: Array | None = None  # see `Settings`
 
     def judge(self, state: State[Notes], exactness: Array) -> tuple[Verdict, Notes]:
         operator, backup, old = self.operator, state.backup, state.notes
@@ -89,10 +98,22 @@ class Discounted:
             otherwise=PRECISION_LIMIT,
         )
 
+        shift = proof.shift
+        if self.stragglers is not None:
+            running = (status == RUNNING) & (state.status == RUNNING)
+            late = state.iterations >= self.max_iter // PAUSE_SHARE
+            late = late if self.scales is None else late | self.scales.corrects
+            pause = running & (running.sum() <= self.stragglers) & ~(running & late).any()
+            status = jnp.where(pause, PAUSED, status)
+            # Such a lane starts again from its values, which a rough shift would only spoil.
+            shift = jnp.where(
+                (pause | (state.status == PAUSED)) & ~operator.leaks.uniform, 0, shift
+            )
+
         # Ties also show as differences of the residual's size, once that is small.
         unsolved = jnp.minimum(proof.size, figures.aim * leak * proof.scale)
         tie = 2 * (proof.noise + 2 * unsolved)  # two advantages, each off in two of its terms
-        notes = Notes(proof.shift, proof.bound, tie, resolved, best, idle)
+        notes = Notes(shift, proof.bound, tie, resolved, best, idle)
 
         def equations() -> tuple[Choice, Array]:
             return operator.linearise(backup, proof.noise), backup.residual
@@ -148,7 +169,9 @@ def solve(
             reach = operator.largest_step() / leak
             reach = reach if scales is None else jnp.where(scales.corrects, 0, reach)
             value = Centred.of(zero, jnp.clip(settings.warm_start, -reach, reach))
-        criterion = Discounted(own, settings.tol, max_iter, settings.tightening, scales, contracts)
+        criterion = Discounted(
+            own, settings.tol, max_iter, settings.tightening, scales, contracts, settings.stragglers
+        )
         state = criterion.run(stages, value, old.iterations, old.status)
         return criterion.result(state), state.notes.resolved
 

@@ -1,0 +1,56 @@
+"""Before its blocks run, a group prepares the direct solver that all of them can use."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from softdp._backend.batching import batch_of
+from softdp._backend.blocks import Group
+from softdp._backend.kernels import product
+from softdp._core.arrays import Shape
+from softdp._linear.prepared import MANY_LANES, Inverted, Ordered
+from softdp._linear.system import Solvers
+from softdp._solvers.bellman import BellmanOperator
+from softdp._solvers.task import Plan, Settings
+
+
+def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
+    """The batch axes over which one inverse is worth sharing, because there is only one policy."""
+    rank, (states, actions) = operator.alpha.ndim, operator.rewards.shape[-2:]
+    if actions > 1 or plan.solvers.eliminates or not plan.solvers.callbacks:
+        return ()
+    batch, chains = batch_of((operator, others), rank), (operator.kernel, operator.exit_prob)
+    # A model keeps its discount for every lane of its rewards, so there it may well be shared.
+    sizes = zip(
+        batch_of(chains, rank), operator.rewards.shape, operator.discount.shape, strict=False
+    )
+    axes = tuple(i for i, (chain, paid, kept) in enumerate(sizes) if chain == 1 and kept <= paid)
+    lanes = math.prod(batch[axis] for axis in axes)
+    return axes if Inverted.pays(operator.one_kernel(), states, lanes) else ()
+
+
+def prepared(
+    solvers: Solvers, group: Group, shared: bool, many: bool, transposed: bool = False
+) -> Solvers:
+    """The solvers for a group, which may be one of `many`, and whose lanes may share a chain."""
+    if shared:
+        first = group.block(np.zeros(1, np.int32))[0]
+        weights = first.continuation + jnp.zeros_like(first.rewards)
+        return solvers._replace(prepared=Inverted.of(group.kernel, weights, first.leaks.uniform))
+    # Many models may have as many patterns, and ordering one takes longer than solving it.
+    if not solvers.callbacks or group.kernels is not None or (many and group.size < MANY_LANES):
+        return solvers
+    operator = group.fields[0]
+    shape, leak = operator.rewards.shape[-2:], operator.leaks.least
+    return solvers._replace(prepared=Ordered.of(group.kernel, shape, group.size, leak, transposed))
+
+
+def started(solvers: Solvers, operator: BellmanOperator, settings: Settings) -> Settings:
+    """With a shared inverse, the lanes of its chain start from their answers."""
+    if not isinstance(shared := solvers.prepared, Inverted):
+        return settings
+    x = product(shared.inverse, operator.rewards[:, 0])
+    x += jnp.where(shared.deflated, x.mean(0) / operator.leaks.least, 0)
+    same = (operator.continuation == shared.weights).all((0, 1)) & jnp.isfinite(x).all(0)
+    return settings._replace(warm_start=jnp.where(same, x, 0))
