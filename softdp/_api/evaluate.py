@@ -27,6 +27,7 @@ from softdp._solvers import engine
 from softdp._solvers.bellman import BellmanOperator, leak_range
 from softdp._solvers.derivative import fixed_point
 from softdp._solvers.task import Plan, Result, Settings
+from softdp._transitions.base import Format
 from softdp._transitions.mixture import Mixture
 
 MIXING_ROUNDINGS = 6  # in rescaling a policy and summing over it, beside two for each action
@@ -138,14 +139,19 @@ def _under(
         mass = total(weights, axis)[..., None]
         weights, exits = weights / jnp.where(mass > 0, mass, 1), jnp.where(mass > 0, exits, 1)
     mixing = 2 * policy.shape[-1] + MIXING_ROUNDINGS
+    assert isinstance(operator.kernel, Format)
+    table, roundings = operator.kernel.mixed(weights), operator.value_roundings
+    if table is not None:  # a mixed row has the terms of all its actions, but at most S
+        states, actions = policy.shape[-2:]
+        roundings += jnp.minimum((actions - 1) * (roundings + 2), states)
     one_action = operator._replace(
-        kernel=Mixture(operator.kernel, weights),
+        kernel=table or Mixture(operator.kernel, weights),
         rewards=rewards[..., None],
         exit_prob=exits,
         log_weights=None,
         alpha=jnp.zeros_like(operator.alpha),
         leaks=leak_range(operator.one_minus_discount, exits, rewards[..., None]),
-        value_roundings=operator.value_roundings + 2 * mixing,
+        value_roundings=roundings + 2 * mixing,
         fixed_error=lax.stop_gradient(operator.fixed_error + mixing * operator.roundoff * size),
     )
     result = fixed_point(Plan("auto", model.criteria), one_action, settings)

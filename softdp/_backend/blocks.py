@@ -23,6 +23,7 @@ T = TypeVar("T")
 Fields = TypeVar("Fields")
 
 WORKING_COPIES = 3  # of a lane's Q, which no method can do without
+VECTOR_LANES = 8  # blocks of even size are rounded up to whole vector registers
 
 
 def block_width(kernel: Any, lanes: int, lane_bytes: int) -> int:
@@ -82,8 +83,9 @@ class Group(Generic[Fields]):
     def run(self, function: Callable[[Any, Fields], T]) -> T:
         """Apply a function of (kernel, fields) to every block. Results have the lane first."""
         blocks = -(-self.size // self.width)
-        lanes = np.minimum(np.arange(blocks * self.width), self.size - 1).astype(np.int32)
-        lanes = lanes.reshape(blocks, self.width)
+        width = min(self.width, VECTOR_LANES * -(-self.size // (VECTOR_LANES * blocks)))
+        lanes = np.minimum(np.arange(blocks * width), self.size - 1).astype(np.int32)
+        lanes = lanes.reshape(blocks, width)
         if blocks == 1:
             return _lanes_first(function(self.kernel, self.block(lanes[0])), self.width)
         function = jax.jit(function)  # traced once, for its shapes and for the loop

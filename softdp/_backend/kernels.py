@@ -14,6 +14,8 @@ from softdp._core.arrays import AnyArray
 
 T = TypeVar("T")
 
+EXACT_IN_FLOAT32 = 2**24  # every integer up to this
+
 
 def materialised(x: T) -> T:
     """The same arrays, but computed once and written to memory, not fused into what reads them."""
@@ -43,7 +45,16 @@ def _fold(
 
 def total(x: Array, axis: int, keepdims: bool = False) -> Array:
     """The sum over an axis that may be short."""
+    return _total(x, axis, keepdims)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _total(x: Array, axis: int, keepdims: bool) -> Array:
     return _fold(lax.add, jnp.sum, x, axis, keepdims)
+
+
+# Reverse mode would pad each slice with zeros and add them up, where a plain sum only broadcasts.
+_total.defjvp(lambda axis, keep, x, dx: (_total(*x, axis, keep), dx[0].sum(axis, keepdims=keep)))
 
 
 def largest(x: Array, axis: int, keepdims: bool = False) -> Array:
@@ -53,8 +64,13 @@ def largest(x: Array, axis: int, keepdims: bool = False) -> Array:
 
 def first_true(flags: Array, axis: int) -> Array:
     """The index of the first True on an axis; ten times faster than `argmax` on a long one."""
-    index = lax.broadcasted_iota(np.int32, flags.shape, axis)
-    return _fold(lax.min, jnp.min, jnp.where(flags, index, flags.shape[axis] - 1), axis)
+    # On a CPU, only floats have a fast minimum over a long axis.
+    length = flags.shape[axis]
+    if not profile().unrolled_axis < length <= EXACT_IN_FLOAT32:
+        index = lax.broadcasted_iota(np.int32, flags.shape, axis)
+        return _fold(lax.min, jnp.min, jnp.where(flags, index, length - 1), axis)
+    index = np.arange(length, dtype=np.float32).reshape(-1, *[1] * (flags.ndim - axis - 1))
+    return materialised(jnp.where(flags, index, length - 1)).min(axis).astype(np.int32)
 
 
 def max_norm(vectors: Array) -> Array:

@@ -43,6 +43,7 @@ class HostCosts(NamedTuple):
     fill: float = 12.0  # an entry of its envelope
     banded_operation: float = 0.8  # an operation in the envelope, if the order is ours
     ordered_operation: float = 0.03  # the same if SuperLU orders it, and so skips most of them
+    chord_entry: float = 3.0  # a non-zero, in a step with another lane's factors
     reordering: float = 100.0  # a non-zero, in the search for a narrower band
     # Before the host has seen the pattern, the price is guessed from these.
     guessed_call: float = 2e5
@@ -93,6 +94,8 @@ class Profile(NamedTuple):
     free_elimination_work: int = 2**19  # the same; below this, sweeps could not save a millisecond
     sparse_from: int = 257  # states; a smaller model is factorised as if it were dense
     lean_backup: float = 2e4  # a backup cheaper than this is swamped by the adaptive method's logic
+    least_continued_backup: float = 2e3  # cheaper models are solved before one is predicted
+    skipped_pair: float = 3.0  # rows this dear are worth a branch, which skips them for constant V
     lean_models: int = 32  # with this many such models, a leaner method repays compiling it
 
     def stride(self, work: float) -> int:

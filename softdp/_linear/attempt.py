@@ -13,7 +13,7 @@ from jax import Array
 
 from softdp._backend.kernels import max_norm
 from softdp._backend.profile import profile
-from softdp._core.arrays import namespace
+from softdp._core.arrays import Shape, namespace
 from softdp._core.loops import select, when
 from softdp._linear import krylov
 from softdp._linear.direct import direct_solver, first_price
@@ -38,10 +38,11 @@ class Effort(NamedTuple):
     prefers_sweeps: Array  # BiCGSTAB has just failed
 
     @staticmethod
-    def none(kernel: Kernel, states: int, like: Array) -> "Effort":
-        """The state before the first system. `like` has one number per lane."""
-        zero = jnp.zeros_like(like)
-        return Effort(zero, zero, zero + first_price(kernel, states), zero > 0, zero > 0)
+    def none(kernel: Kernel, pairs: Shape, like: Array) -> "Effort":
+        """The state before the first system, for (S, A) pairs. `like` has one number per lane."""
+        zero, (states, actions) = jnp.zeros_like(like), pairs
+        price = first_price(kernel, states, len(like) if actions == 1 else 1)
+        return Effort(zero, zero, zero + price, zero > 0, zero > 0)
 
 
 class Attempt(NamedTuple):
@@ -117,7 +118,7 @@ def _iterate(system: System, rhs: Array, goal: Array, wanted: Array, effort: Eff
 
         def factorise(state: tuple) -> tuple:
             weights = system.choice.weights()
-            answer, quoted = direct(Request(weights, rhs, system.deflated, asking, allowance))
+            answer, quoted = direct(Request(weights, rhs, system.deflated, asking, goal, allowance))
             solved = asking & jnp.isfinite(max_norm(answer))
             done = select(solved, (answer, 0 * ratio, spent + quoted), state[:3])
             return (*done, jnp.where(asking, quoted, price), factorised | solved)

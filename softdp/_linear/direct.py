@@ -37,10 +37,11 @@ def is_sparse(kernel: Kernel, states: int) -> bool:
     return kernel.entries is not None and states >= profile().sparse_from
 
 
-def first_price(kernel: Kernel, states: int) -> Array | float:
+def first_price(kernel: Kernel, states: int, sharing: int) -> Array | float:
     """A guess at the cost of a factorisation, in the units of `Kernel.cost`.
 
     It is never above that of a planar graph. If it is too low, the first request will show it.
+    On the host, `sharing` lanes that have the same policy split the price.
     """
     if not is_sparse(kernel, states):
         return dense_price(kernel, states)
@@ -49,7 +50,7 @@ def first_price(kernel: Kernel, states: int) -> Array | float:
         return jnp.where(narrow, banded.price(states), dense_price(kernel, states))
     band = jnp.minimum(2 * kernel.bandwidth(), math.sqrt(states))
     fixed = host.guessed_call + host.guessed_passes * kernel.cost(1)
-    return fixed + states * (host.guessed_state + host.guessed_band * band)
+    return (fixed + states * host.guessed_band * band) / sharing + states * host.guessed_state
 
 
 def direct_solver(system: System, states: int) -> Direct | None:

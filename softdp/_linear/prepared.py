@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.kernels import product, scatter_add, take
+from softdp._backend.kernels import product, scatter_add, take, unfused
 from softdp._backend.profile import profile
 from softdp._core.loops import anywhere
 from softdp._linear import banded, ordering
@@ -137,7 +137,8 @@ class Inverted:
     @staticmethod
     def of(kernel: Kernel, weights: Array, deflated: Array) -> "Inverted":
         matrix = system_matrix(kernel, weights[..., 0], deflated[0])
-        return Inverted(weights, deflated, jnp.linalg.inv(matrix))
+        # LAPACK stores columns, so it is the transpose that it can invert without a copy.
+        return Inverted(weights, deflated, jnp.linalg.inv(unfused(matrix).T).T)
 
     def suits(self, system: System) -> Array:
         same = (system.choice.weights() == self.weights).all()

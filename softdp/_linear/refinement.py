@@ -77,7 +77,7 @@ def solve_by_state(
 
     zero, failed = jnp.zeros_like(size), ~jnp.isfinite(size + leak)
     goal = zero + jnp.minimum(accuracy, allowed / dynamic_range / 2)
-    effort, nothing = Effort.none(kernel, len(rhs), zero), jnp.zeros_like(rhs)
+    effort, nothing = Effort.none(kernel, weights.shape[:2], zero), jnp.zeros_like(rhs)
     state = nothing, rhs, nothing > 0, goal, zero + jnp.inf, effort, failed, (size > 0) & ~failed
     x, *_, failed, _ = loop(lambda state: state[-1], body, state)
     return jnp.where(failed & (size != 0), jnp.nan, x / jnp.sqrt(dynamic_range) * size)

@@ -4,6 +4,8 @@ I − γP_π is diagonally dominant, so it needs no pivoting, and its fill-in ca
 its pattern before any work is done.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
@@ -13,6 +15,9 @@ from softdp._backend.profile import HostCosts
 from softdp._linear.system import DEFLATED_SHIFT, Request
 from softdp._transitions.base import Kernel
 
+Inverse = Callable[[np.ndarray], np.ndarray]  # from [S, L] to [S, L]
+
+CHORD_GAIN, MOST_CHORD_STEPS = 4, 8  # with slower or more steps, factorising anew is quicker
 COSTS = HostCosts()
 MOST_FILL = 3e8  # entries in the envelope; more would take gigabytes
 NEGLIGIBLE = 1e-18  # a weight below the rounding of the diagonal only adds fill-in
@@ -21,41 +26,101 @@ NARROW = 8  # a band this narrow on average is as good as any order that SuperLU
 
 
 def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Factorise the lanes whose estimated price is within their allowance."""
+    """Solve the lanes that can afford a factorisation, or can share that of a neighbour."""
     assert kernel.entries is not None
-    states, actions, _ = request.weights.shape
-    pairs, successors, probs = map(np.asarray, kernel.entries())
-    diagonal = np.arange(states, dtype=np.int32)
+    request = Request(*map(np.asarray, request))  # type: ignore[arg-type]
+    entries = tuple(map(np.asarray, kernel.entries()))
     x, prices = np.full_like(request.rhs, np.nan), np.zeros_like(request.allowance)
-    declined = 0.0
-    for lane in np.flatnonzero(request.wanted):
-        allowance = float(request.allowance[lane])
-        if declined > allowance:  # lanes of one model fill in much alike
-            prices[lane] = declined
-            continue
-        weights = probs * request.weights[..., lane].ravel()[pairs]
-        used = np.flatnonzero(weights > NEGLIGIBLE)
-        rows, columns = pairs[used] // actions, successors[used]
-        prices[lane], place = _plan(rows, columns, states, allowance)
-        if prices[lane] > allowance:
-            declined = prices[lane]
-            continue
-        ordering = "MMD_AT_PLUS_A" if place is None else "NATURAL"
-        place = diagonal if place is None else place
-        raised = DEFLATED_SHIFT if request.deflated[lane] else 2 * float(np.finfo(probs.dtype).eps)
-        entries = np.append(-weights[used], np.full(states, 1 + raised))
-        where = np.append(place[rows], diagonal), np.append(place[columns], diagonal)
-        flipped = sparse.csr_array((entries, where), shape=(states, states)).T  # quicker to sort
-        try:
-            factors = splu(flipped, ordering, 0, 1, 1, {"SymmetricMode": True})
-        except (RuntimeError, MemoryError):
-            prices[lane] = np.inf
-            continue
-        rhs = np.empty(states)
-        rhs[place] = request.rhs[:, lane]
-        answer = factors.solve(rhs, "N" if transposed else "T")[place]
-        x[:, lane] = answer - answer.mean() * request.deflated[lane]
-    return x, prices
+    pending = np.flatnonzero(request.wanted)
+    window, table = len(pending), None
+    while len(pending):
+        lanes = pending[:window]
+        own = lanes[len(lanes) // 2]
+        price, inverse = _factorised(
+            entries, request, own, request.allowance[lanes].sum(), transposed
+        )
+        if inverse is None:  # lanes of one model fill in much alike
+            prices[pending] = price / len(lanes)
+            break
+        x[:, lanes] = inverse(request.rhs[:, lanes])
+        solved = lanes == own
+        if len(lanes) > 1:
+            pairs, successors, probs = entries
+            shape = request.weights[..., 0].size, len(x)
+            table = (
+                sparse.csr_array((probs, (pairs, successors)), shape) if table is None else table
+            )
+            reached, steps = _chord(table, inverse, request, lanes, transposed, x)
+            solved |= reached
+            prices[lanes] += steps * COSTS.chord_entry * len(probs)
+        prices[lanes[solved]] += price / solved.sum()
+        x[:, lanes[~solved]] = np.nan
+        pending, window = np.setdiff1d(pending, lanes[solved]), 2 * solved.sum()
+    return x - x.mean(0) * request.deflated, prices
+
+
+def _chord(
+    table: sparse.csr_array,
+    inverse: Inverse,
+    request: Request,
+    lanes: np.ndarray,
+    transposed: bool,
+    x: np.ndarray,
+) -> tuple[np.ndarray, int]:
+    """Correct these lanes of `x` with another lane's inverse, in place.
+
+    Returns which of them reach their goal, and the number of steps.
+    """
+    weights, (states, actions, _) = request.weights[..., lanes], request.weights.shape
+    last, going = np.ones(len(lanes)), np.ones(len(lanes), bool)
+    for step in range(1, MOST_CHORD_STEPS + 1):
+        own = x[:, lanes]
+        if transposed:
+            moved = table.T @ (weights * own[:, None]).reshape(states * actions, -1)
+        else:
+            moved = np.einsum("sal,sal->sl", weights, (table @ own).reshape(weights.shape))
+        residual = request.rhs[:, lanes] - own + moved
+        residual -= residual.mean(0) * request.deflated[lanes]
+        size = np.abs(residual).max(0)
+        reached = size <= request.goal[lanes]
+        going &= ~reached & (size * CHORD_GAIN <= last)
+        if step == MOST_CHORD_STEPS or not going.any():
+            break
+        x[:, lanes[going]] += inverse(residual[:, going])
+        last = size
+    return reached, step
+
+
+def _factorised(
+    entries: tuple[np.ndarray, ...], request: Request, lane: int, allowance: float, transposed: bool
+) -> tuple[float, Inverse | None]:
+    """The price of factorising one lane, and its inverse if that is within the allowance."""
+    (pairs, successors, probs), (states, actions, _) = entries, request.weights.shape
+    diagonal = np.arange(states, dtype=np.int32)
+    weights = probs * request.weights[..., lane].ravel()[pairs]
+    used = np.flatnonzero(weights > NEGLIGIBLE)
+    rows, columns = pairs[used] // actions, successors[used]
+    price, place = _plan(rows, columns, states, allowance)
+    if price > allowance:
+        return price, None
+    ordering = "MMD_AT_PLUS_A" if place is None else "NATURAL"
+    place = diagonal if place is None else place
+    raised = DEFLATED_SHIFT if request.deflated[lane] else 2 * float(np.finfo(probs.dtype).eps)
+    amounts = np.append(-weights[used], np.full(states, 1 + raised))
+    where = np.append(place[rows], diagonal), np.append(place[columns], diagonal)
+    flipped = sparse.csr_array((amounts, where), shape=(states, states)).T  # quicker to sort
+    try:
+        factors = splu(flipped, ordering, 0, 1, 1, {"SymmetricMode": True})
+    except (RuntimeError, MemoryError):
+        return np.inf, None
+
+    def inverse(rhs: np.ndarray) -> np.ndarray:
+        ordered = np.empty(rhs.shape, order="F")
+        ordered[place] = rhs
+        x = factors.solve(ordered, "N" if transposed else "T")[place]
+        return x - x.mean(0) * request.deflated[lane]
+
+    return price, inverse
 
 
 def _plan(

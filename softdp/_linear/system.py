@@ -95,4 +95,5 @@ class Request(NamedTuple):
     rhs: Array  # [S, L]
     deflated: Array  # [L]
     wanted: Array  # [L]
+    goal: Array  # [L]: the residual that is small enough
     allowance: Array  # [L]: decline if the price is higher

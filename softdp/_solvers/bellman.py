@@ -56,8 +56,13 @@ class Backup(NamedTuple):
     """One application of T."""
 
     value: Centred
-    expected_next_value: Array  # [S·A, L], of `value.rest`; with three axes XLA would copy it
+    flat_advantage: Array  # [S·A, L]; with three axes XLA would copy it
     residual: Array  # [S, L]: TV − V
+
+    @property
+    def advantage(self) -> Array:
+        """Q − V, as `[S, A, L]`."""
+        return self.flat_advantage.reshape(len(self.residual), -1, self.residual.shape[1])
 
 
 class Leaks(NamedTuple):
@@ -185,23 +190,40 @@ class BellmanOperator(NamedTuple):
         hard = lambda: use(lambda q: largest(q, 1))  # noqa: E731
         return lax.cond(anywhere(self.alpha > 0), lambda: use(self.maximum), hard)
 
-    def advantage(self, value: Centred, expected_next_value: Array) -> Array:
+    def advantage(self, value: Centred, may_be_constant: bool = False) -> Array:
         """Q − V, as `[S, A, L]`. γ itself is never rounded."""
-        expected = expected_next_value.reshape(*self.rewards.shape[:2], -1)
-        return _advantage(self.without_kernel(), value, expected)
+        lanes, expect = len(self.alpha), self.kernel.expected_next_value
+        dear = self.kernel.cost(lanes) > profile().skipped_pair * self.rewards[..., 0].size
+        if (
+            may_be_constant
+            and dear
+            and len(self.rewards) >= profile().sparse_from
+            and self.stride == 1
+        ):
+            # A cold start has nothing to average.
+            rows = lambda: expect(value.rest).reshape(-1, lanes)  # noqa: E731
+            flat = lax.cond(
+                anywhere(value.radius != 0), rows, lambda: self.zeros(2).reshape(-1, lanes)
+            )
+            return _advantage(
+                self.without_kernel(), value, flat.reshape(len(self.rewards), -1, lanes)
+            )
+        return _advantage(self.without_kernel(), value, expect(value.rest))
 
     def backup(self, value: Centred) -> Backup:
         """TV − V, which is the maximum of the advantages."""
         chex.assert_shape(value.rest, (len(self.rewards), len(self.alpha)))
-        expected = self.kernel.expected_next_value(value.rest).reshape(-1, len(self.alpha))
-        residual = self.with_maximum(lambda maximum: maximum(self.advantage(value, expected)))
-        return Backup(value, expected, residual)
+        flat = self.advantage(value, may_be_constant=True).reshape(-1, len(self.alpha))
+        backup = Backup(value, flat, value.rest)
+        return backup._replace(
+            residual=self.with_maximum(lambda maximum: maximum(backup.advantage))
+        )
 
     def linearise(self, backup: Backup, tie: Array) -> Choice:
         """The weights γ(1 − exit_prob)π of the policy that attains a backup, to within `tie`."""
 
         def action() -> tuple[Array, Array]:
-            advantage = self.advantage(*backup[:2])
+            advantage = backup.advantage
             best = first_true(advantage >= (backup.residual - tie)[:, None], 1)
             kept = jnp.broadcast_to(1 - self.leak, advantage.shape)
             if self.exit_prob is None:
@@ -212,7 +234,7 @@ class BellmanOperator(NamedTuple):
             # XLA may compute an advantage twice and round it differently. Where α is too small to
             # hide that, the best ones are cut to one level, or no action might equal the maximum.
             level = backup.residual - jnp.where(self.alpha > tie, -jnp.inf, tie)
-            advantage = jnp.minimum(self.advantage(*backup[:2]), level[:, None])
+            advantage = jnp.minimum(backup.advantage, level[:, None])
             return self.regulariser.policy(advantage, self.alpha, self.log_weights, 1) * (
                 1 - self.leak
             )

@@ -105,7 +105,7 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
         lambda own: own.by_lane(BellmanOperator.action_values, value), operator, tangents[0]
     )
     # The greedy policy is a maximiser, so its own change does not move the backup.
-    push = jnp.where(live, total(policy * q, axis) + _tangent(bonus, operator, tangents[0]), 0)
+    push = jnp.where(live, (policy * q).sum(axis) + _tangent(bonus, operator, tangents[0]), 0)
     sized = live & (result.gain is None)  # a bias has no size of its own
     sizes = jnp.where(sized, jnp.abs(value), jnp.abs(value).max(-1, keepdims=True))
     moved = jnp.where(

@@ -119,8 +119,7 @@ def _backed_up(
 
     def repeat(maximum: Callable[[Array], Array]) -> Array:
         def backup(i: Array, rest: Array) -> Array:
-            expected = operator.kernel.expected_next_value(rest)
-            residual = maximum(operator.advantage(value._replace(rest=rest), expected))
+            residual = maximum(operator.advantage(value._replace(rest=rest)))
             return rest + jnp.where(i < counts, residual, 0)
 
         return lax.fori_loop(0, most, backup, value.rest)

@@ -42,7 +42,7 @@ T = TypeVar("T")
 METHODS = ("auto", "value_iteration", "policy_iteration")
 
 
-def _stages(plan: Plan) -> discounted.Stages:
+def _stages(plan: Plan, operator: BellmanOperator) -> discounted.Stages:
     """The methods that a plan stands for."""
     if plan.method == "value_iteration":
         return [(ValueIteration(), None)]
@@ -51,7 +51,10 @@ def _stages(plan: Plan) -> discounted.Stages:
     modified = ModifiedPolicyIteration(plan.solvers)
     if plan.solvers.eliminates:
         return [(modified, None)]
-    return [*[(modified, modified.most_steps)] * plan.sweeps_first, (Adaptive(plan.solvers), None)]
+    return [
+        *[(modified, modified.most_backups(operator))] * plan.sweeps_first,
+        (Adaptive(plan.solvers), None),
+    ]
 
 
 def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
@@ -64,9 +67,9 @@ def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> R
         if criterion == "total":
             return total_reward.solve(operator, settings, start, PolicyIteration(plan.solvers))
         if criterion == "average":
-            return average.solve(operator, settings, start, _stages(plan))
+            return average.solve(operator, settings, start, _stages(plan, operator))
         contracts = plan.method == "value_iteration"
-        return discounted.solve(operator, settings, start, _stages(plan), contracts)
+        return discounted.solve(operator, settings, start, _stages(plan, operator), contracts)
 
     if len(plan.criteria) == 1:
         return under(plan.criteria[0], settings.valid)

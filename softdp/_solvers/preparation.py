@@ -7,7 +7,7 @@ import numpy as np
 
 from softdp._backend.batching import batch_of
 from softdp._backend.blocks import Group
-from softdp._backend.kernels import product
+from softdp._backend.kernels import product, unfused
 from softdp._core.arrays import Shape
 from softdp._linear.prepared import MANY_LANES, Inverted, Ordered
 from softdp._linear.system import Solvers
@@ -50,7 +50,7 @@ def started(solvers: Solvers, operator: BellmanOperator, settings: Settings) -> 
     """With a shared inverse, the lanes of its chain start from their answers."""
     if not isinstance(shared := solvers.prepared, Inverted):
         return settings
-    x = product(shared.inverse, operator.rewards[:, 0])
+    x = unfused(product(shared.inverse, operator.rewards[:, 0]))
     x += jnp.where(shared.deflated, x.mean(0) / operator.leaks.least, 0)
     same = (operator.continuation == shared.weights).all((0, 1)) & jnp.isfinite(x).all(0)
     return settings._replace(warm_start=jnp.where(same, x, 0))

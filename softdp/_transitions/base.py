@@ -168,7 +168,7 @@ class Kernel(abc.ABC):
 class Format(Kernel):
     """A kernel that users can pass to `MDP`: a pytree whose leaves lead with the batch axes.
 
-    `batch_shape`, `normalised` and `scaled` see those axes. The other methods see one model.
+    `batch_shape`, `normalised`, `scaled` and `mixed` see those axes. The others see one model.
     """
 
     @abc.abstractmethod
@@ -186,6 +186,10 @@ class Format(Kernel):
     @abc.abstractmethod
     def scaled(self, factor: AnyArray | None) -> "Format | AnyArray":
         """The form that users pass in, with the rows multiplied by `factor[..., S, A]`."""
+
+    def mixed(self, weights: Array) -> "Format | None":
+        """If it is quicker, the one-action table whose rows mix these by `[..., S, A]` weights."""
+        return None
 
     def tabulated(self) -> "Format":
         """The same transitions as a `Sparse` table, so that they can be stacked with others."""

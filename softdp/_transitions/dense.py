@@ -45,6 +45,11 @@ class Dense(Format):
     def scaled(self, factor: AnyArray | None) -> AnyArray:
         return self.probs if factor is None else self.probs * factor[..., None]
 
+    def mixed(self, weights: Array) -> "Dense | None":
+        if np.broadcast_shapes(weights.shape, self.probs.shape[:-1]) != self.probs.shape[:-1]:
+            return None  # each policy would need a table of its own
+        return Dense(total(weights[..., None] * self.probs, weights.ndim - 1, keepdims=True))
+
     def tabulated(self) -> Sparse:
         successors = np.arange(self.probs.shape[-1], dtype=np.int32)
         return Sparse(np.broadcast_to(successors, self.probs.shape), self.probs)

@@ -113,7 +113,7 @@ def test_a_checked_solve_with_and_without_deflation(eliminates, transposed):
     def run(rhs):
         own = system(kernel, weights, transposed, Solvers(eliminates, False), (True, False))
         leak = jnp.full(2, 0.001)
-        return solve(own, rhs, leak, 1e-10, leak > 0, Effort.none(kernel, STATES, leak))
+        return solve(own, rhs, leak, 1e-10, leak > 0, Effort.none(kernel, weights.shape[:2], leak))
 
     x, level, passed, _ = run(rhs)
     assert passed.all() and level[1] == 0

@@ -60,6 +60,7 @@ def directions_of(plan: Plan, operator: BellmanOperator, settings: Settings) -> 
         chosen = shared if lanes(shared) >= FEWEST_UNRELATED_BLOCKS * width else []
     else:  # each lane then runs alone, which must not be much slower than its block was
         alone = block_width(one, lanes(shared), lane_bytes) == 1 and not plan.solvers.eliminates
+        alone &= one.cost(1) >= device.least_continued_backup
         alone &= side_by_side(one, lanes(everything), lane_bytes) == 1
         chosen = everything if alone and lanes(everything) >= FEWEST_LANES else []
     return sorted((x for x in chosen if x.size > 1), key=lambda direction: direction.size)

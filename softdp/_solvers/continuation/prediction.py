@@ -24,7 +24,7 @@ NEIGHBOURS = 12  # nodes of a prediction; more would magnify their errors more t
 NODE_TIGHTENING = 1 / 4  # since those errors are magnified, nodes are solved tighter
 MOST_GAIN = 1000  # a polynomial that magnifies them more than this is dropped for one neighbour
 SAMPLED_STATES = 16  # enough to tell related lanes from unrelated ones
-MOST_ROUGHNESS = 0.5  # of the spread of V over states, by which related neighbours may differ
+MOST_ROUGHNESS = 0.1  # of the spread of V over states, by which related neighbours may differ
 
 Fields = tuple[BellmanOperator, Settings]
 SolveBlock = Callable[[Plan, Kernel, Fields], Result]

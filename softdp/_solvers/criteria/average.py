@@ -51,7 +51,7 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, stages: 
         solved = discounted.run(stages, warm_start, last.iterations, last.status)
 
         bias = solved.backup.value._replace(offset=zero)
-        advantage = operator.advantage(bias, solved.backup.expected_next_value)
+        advantage = operator.advantage(bias)
         residual = operator.maximum(advantage)
         low, high = residual.min(0), residual.max(0)
         size, slack = jnp.maximum(high, -low), high / 2 - low / 2

@@ -143,8 +143,8 @@ class Discounted:
 
     def result(self, state: State[Notes]) -> Result:
         """The certified value, and the advantages that go with it."""
-        (value, expected, residual), notes = state.backup, state.notes
-        advantage, tie = self.operator.advantage(value, expected) - residual[:, None], notes.tie
+        (value, _, residual), notes = state.backup, state.notes
+        advantage, tie = state.backup.advantage - residual[:, None], notes.tie
         if self.scales is not None:  # a correction cannot undo the rounding of the rewards it got
             roundoff = TYPICAL_ROUNDINGS * precision(tie.dtype).roundoff
             tie = tie + roundoff * jnp.abs(self.scales.anchor)[:, None]

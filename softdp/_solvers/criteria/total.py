@@ -61,8 +61,8 @@ class Total:
     def judge(self, state: State[Notes], exactness: Array) -> tuple[Verdict, Notes]:
         operator, old, running = self.operator, state.notes, state.status == RUNNING
         alpha, regulariser, log_weights = operator.alpha, operator.regulariser, operator.log_weights
-        centred, expected, best = state.backup
-        value, advantage = centred.offset + centred.rest, operator.advantage(centred, expected)
+        centred, _, best = state.backup
+        value, advantage = centred.offset + centred.rest, state.backup.advantage
         advantage, eps = materialised(advantage), 2 * precision(value.dtype).roundoff
 
         def residual_of(policy: Array) -> Array:
@@ -139,8 +139,7 @@ def _has_no_limit(operator: BellmanOperator, state: State[Notes], suspects: Arra
     negative value, so its rewards cancel. Above, it has a choice that the policy has all but given
     up: making that choice ever rarer earns ever more entropy.
     """
-    alpha, (value, expected, _) = operator.alpha, state.backup
-    advantage = operator.advantage(value, expected)
+    alpha, value, advantage = operator.alpha, state.backup.value, state.backup.advantage
     slack = 2 * MARGIN * operator.rounding(value.magnitude() + alpha, operator.zeros())
     policy = operator.regulariser.policy(advantage, alpha, operator.log_weights, 1)
     given_up = (operator.allowed & (alpha * policy <= slack)).any(1)
@@ -167,7 +166,7 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, method: 
         state = State.start(own, Centred(zero, own.zeros(1), zero), notes, old.iterations, status)
         state, bound = _bracketed(own, method, state, restful, max_iter)
 
-        (centred, expected, residual), policy = state.backup, state.notes.policy
+        (centred, _, residual), policy = state.backup, state.notes.policy
         value, unproved = centred.offset + centred.rest, running & (bound == jnp.inf)
         resolved = least_resolved(zero, centred.magnitude())
         status = first_that_holds(
@@ -175,7 +174,7 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, method: 
             (unproved & (state.status == CONVERGED) & (state.iterations >= max_iter), MAX_ITER),
             otherwise=state.status,
         )
-        advantage = own.advantage(centred, expected) - residual[:, None]
+        advantage = state.backup.advantage - residual[:, None]
         tie = TIE_ROUNDINGS * roundoff * centred.magnitude()
         value, advantage = own.finish(value, advantage, tie)
         # The action known to end wins its ties, by a margin that `policy` does not notice.

@@ -50,7 +50,7 @@ class Adaptive:
 
     def init(self, operator: BellmanOperator) -> Memory:
         zero = operator.zeros()
-        effort = Effort.none(operator.kernel, len(operator.rewards), zero)
+        effort = Effort.none(operator.kernel, operator.rewards.shape[:2], zero)
         return Memory(effort, zero, zero + jnp.inf, zero + jnp.inf, zero == 0, zero)
 
     def step(self, operator: BellmanOperator, state: State, verdict: Verdict, last: Memory) -> Step:

@@ -28,7 +28,7 @@ class PolicyIteration:
     solvers: Solvers
 
     def init(self, operator: BellmanOperator) -> Effort:
-        return Effort.none(operator.kernel, len(operator.rewards), operator.zeros())
+        return Effort.none(operator.kernel, operator.rewards.shape[:2], operator.zeros())
 
     def step(
         self, operator: BellmanOperator, state: State, verdict: Verdict, memory: Effort
