@@ -11,11 +11,13 @@ from pathlib import Path
 
 import jax
 
+from benchmarks.harness import Setting, summary
+
+SETTINGS = [Setting(1.1, 101), Setting(0.65, 102), Setting(1.45, 103)]  # nothing was tuned on them
+VARIED = ["engine", "sweeps", "policies", "gradients"]
 SUITES = [
-    "engine",
-    "temperatures",
+    *VARIED,
     "scale",
-    "gradients",
     "continuous",
     "large",
     "interfaces",
@@ -29,6 +31,13 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
     parser.add_argument("--json", type=Path, help="also write the results to this new file")
+    parser.add_argument(
+        "--setting",
+        type=Setting.parse,
+        action="append",
+        metavar="SIZE:SEED",
+        help="a factor on the number of states, and a seed; may be repeated; by default three",
+    )
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
@@ -45,11 +54,20 @@ def main() -> int:
     for name in args.suites or SUITES:
         print(f"\n{name}", flush=True)
         try:
-            for row in importlib.import_module(f"benchmarks.{name}").suite(scale):
-                if args.tiny:  # targets and shares mean nothing at this size
-                    row = dataclasses.replace(row, target=None, notes={})
-                print(f"  {row}", flush=True)
-                report["rows"].append({"suite": name, **dataclasses.asdict(row)})
+            suite, runs = importlib.import_module(f"benchmarks.{name}").suite, []
+            settings = args.setting or SETTINGS[: 1 if args.tiny else None]
+            for extra in [(setting,) for setting in settings] if name in VARIED else [()]:
+                runs.append([])
+                for row in suite(scale, *extra):
+                    if args.tiny:  # targets and shares mean nothing at this size
+                        row = dataclasses.replace(row, target=None, notes={})
+                    print(f"  {row}", flush=True)
+                    report["rows"].append({"suite": name, **dataclasses.asdict(row)})
+                    runs[-1].append(row)
+                jax.clear_caches()
+            if len(runs) > 1:
+                print(f"  over {len(runs)} settings, named by the first:")
+                print(*(f"    {summary(rows)}" for rows in zip(*runs, strict=True)), sep="\n")
         except Exception:  # a wrong answer fails the run, but the other suites still report
             traceback.print_exc()
             report["failed"].append(name)

@@ -44,12 +44,12 @@ def checks(scale: str) -> Iterator[Row]:
 
 def one_backup(mdp: softdp.MDP, lanes: int) -> float:
     """The time of a soft backup inside `solve`, from two runs of value iteration."""
-    # Different discounts keep continuation from skipping work.
-    mdp = mdp.replace(discount=jnp.linspace(0.98, 0.99, lanes))
+    # Lanes with starts of their own are not predicted, and no backup of theirs is skipped.
+    starts = jax.random.uniform(jax.random.key(0), (lanes, mdp.num_states))
 
     def run(backups: int) -> softdp.Solution:
         options = {"method": "value_iteration", "tol": 1e-300, "strict": False}
-        return softdp.solve(mdp, 0.1, max_iter=backups, **options)
+        return softdp.solve(mdp, 0.1, init=starts, max_iter=backups, **options)
 
     short, long = (measure(lambda n=n: run(n), repeats=3) for n in (1, 5))
     return (long.best - short.best) / float(long.result.iterations.mean() - 1)

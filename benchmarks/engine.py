@@ -7,7 +7,7 @@ import numpy as np
 
 import softdp
 from benchmarks import models, peers, textbook
-from benchmarks.harness import Row, measure, once
+from benchmarks.harness import Row, Setting, measure, once
 from softdp import problems
 
 TOL = 1e-6
@@ -34,13 +34,12 @@ def single(
     truth = np.asarray(softdp.solve(mdp, tol=TOL / 100, strict=False).value)
     error = np.abs(timing.result - truth).max() + table.error(truth)
     notes = {"build s": built, "compile s": timing.first - timing.best, **footprint(mdp, 0.0)}
-    return Row(
-        work, timing.best, error, TOL, *peers.fastest(table, truth, TOL, against), target, notes
-    )
+    peer, seconds, dropped = peers.fastest(table, truth, TOL, against)
+    return Row(work, timing.best, error, TOL, peer, seconds, target, notes | dropped)
 
 
-def many(count: int) -> Iterator[Row]:
-    tables = [models.garnet(64, 4, 3, 0.99, seed) for seed in range(count)]
+def many(count: int, first: int) -> Iterator[Row]:
+    tables = [models.garnet(64, 4, 3, 0.99, first + seed) for seed in range(count)]
     P, rewards = np.stack([t.dense() for t in tables]), np.stack([t.rewards for t in tables])
     built, mdp = once(lambda: softdp.MDP(P, rewards, 0.99))
     for alpha in (0.0, 0.1):
@@ -71,24 +70,39 @@ def many(count: int) -> Iterator[Row]:
         )
 
 
-def suite(scale: str) -> Iterator[Row]:
-    tiny = scale == "tiny"
-    against = () if tiny else tuple(peers.TIMERS)
-    for make, full, small, target in [
-        (models.garnet, (100_000, 5, 20, 0.99), (30, 5, 3, 0.99), 2),
-        (models.grid, (200, 0.999), None, 2),
-        (models.savings, (300, 7, 0.98), None, 1),
-        (models.replacement, (2000, 0.9999), None, 0.5),
-        (models.queue, (2000, 0.999), None, 0.5),
-    ]:
-        if args := small if tiny else full:
-            yield single(f"{make.__name__}{args}", make(*args), target, against)
-    size = (8, 3, 0.98) if tiny else (300, 7, 0.98)
-    yield single(
-        f"savings{size} as an operator",
-        models.savings(*size),
-        4,
-        against[:1],
-        lambda: problems.savings(*size, structured=True),
+def mazes(count: int, rooms: int, first: int) -> Row:
+    """In a deterministic maze, nothing is better than plain value iteration."""
+    mdp = softdp.stack(models.maze(rooms, 0.99, first + seed).mdp() for seed in range(count))
+    auto, plain = (
+        measure(lambda method=method: softdp.solve(mdp, tol=TOL, method=method).value)
+        for method in ("auto", "value_iteration")
     )
-    yield from many(4 if tiny else 1024)
+    error, work = np.abs(auto.result - plain.result).max(), f"{count:,} of maze({rooms}), α=0"
+    return Row(work, auto.best, error, 2 * TOL, "our value_iteration", plain.best, 1)
+
+
+def suite(scale: str, setting: Setting) -> Iterator[Row]:
+    sized, seed = setting.sized, setting.seed
+    if scale == "tiny":
+        yield single("garnet(30,5,3,.99)", models.garnet(30, 5, 3, 0.99), 3, ())
+        yield from many(4, seed)
+        yield mazes(4, 2, seed)
+        return
+    savings = sized(300, 2), 7, 0.98
+    for make, arguments, target in [
+        (models.garnet, (sized(100_000), 5, 20, 0.99, seed), 3),
+        (models.grid, (sized(200, 2), 0.999, seed), 3),
+        (models.savings, savings, 2),
+        (models.replacement, (sized(2000), 0.9999), 1),
+        (models.queue, (sized(2000), 0.999), 1),
+    ]:
+        yield single(f"{make.__name__}{arguments}", make(*arguments), target, tuple(peers.TIMERS))
+    yield single(
+        f"savings{savings} as an operator",
+        models.savings(*savings),
+        6,
+        ("quantecon",),
+        lambda: problems.savings(*savings, structured=True),
+    )
+    yield from many(sized(1024), seed)
+    yield mazes(1024, sized(6, 2), seed)

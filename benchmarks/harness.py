@@ -1,9 +1,11 @@
 """Timing and reporting. A suite is a function `(scale) -> Iterator[Row]`.
 
 `scale` is "tiny" (seconds, to check that everything runs), "cpu" (the published sizes) or "gpu".
+The suites that carry speed targets also take a `Setting`, and are run for several.
 """
 
 import dataclasses
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +13,23 @@ from pathlib import Path
 from typing import Any
 
 import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """The sizes and the random models of one run."""
+
+    size: float  # times the usual number of states
+    seed: int
+
+    @staticmethod
+    def parse(text: str) -> "Setting":
+        size, seed = text.split(":")
+        return Setting(float(size), int(seed))
+
+    def sized(self, usual: int, dimensions: int = 1) -> int:
+        """The side of a model whose states number this power of it."""
+        return round(usual * self.size ** (1 / dimensions))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +71,14 @@ class Row:
             f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in self.notes.items()
         )
         return "\n    ".join([line, ", ".join(notes)] if self.notes else [line])
+
+
+def summary(rows: tuple[Row, ...]) -> str:
+    """The median and the range of one comparison over several settings."""
+    line = f"{rows[0].work}: median {statistics.median(row.seconds for row in rows) * 1e3:,.2f} ms"
+    if ratios := [row.speedup for row in rows if row.speedup is not None]:
+        line += f", {statistics.median(ratios):,.2f}x ({min(ratios):,.2f} to {max(ratios):,.2f})"
+    return line if rows[0].target is None else f"{line}, target {rows[0].target:.3g}x"
 
 
 def peak_bytes() -> int:

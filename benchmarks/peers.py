@@ -1,6 +1,5 @@
 """Other solvers, each prepared outside the timed call. One that is not installed is skipped."""
 
-import contextlib
 import functools
 import importlib.util
 import multiprocessing
@@ -78,22 +77,28 @@ def _timings(table: Table, tol: float, names: tuple[str, ...]) -> Iterator[tuple
         for method in ("mpi", "pi", "vi"):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 job = pool.apply_async(TIMERS[name], (table, method, tol))
-                with contextlib.suppress(multiprocessing.TimeoutError):
+                try:
                     wall, result = once(functools.partial(job.get, limit))
+                except multiprocessing.TimeoutError:
+                    yield f"{name} {method}", limit, None
+                else:
                     limit = min(limit, 1.5 * wall + 2)  # a method that takes longer has lost
                     yield f"{name} {method}", *result
 
 
 def fastest(
     table: Table, truth: np.ndarray, tol: float, names: tuple[str, ...] = tuple(TIMERS)
-) -> tuple[str | None, float | None]:
-    """The name and time of the fastest method whose answer is about as accurate as `tol`."""
-    right = [
-        (name, seconds)
-        for name, seconds, value in _timings(table, tol, names)
-        if np.abs(value - truth).max() <= 2 * tol
-    ]
-    return min(right, key=lambda entry: entry[1], default=(None, None))
+) -> tuple[str | None, float | None, dict[str, str]]:
+    """The fastest method that is about as accurate as `tol`, its time, and who dropped out."""
+    right, dropped = [], {}
+    for name, seconds, value in _timings(table, tol, names):
+        if value is None:
+            dropped[name] = f"overran {seconds:.0f} s"
+        elif (error := np.abs(value - truth).max()) > 2 * tol:
+            dropped[name] = f"was off by {error:.1e}"
+        else:
+            right.append((name, seconds))
+    return *min(right, key=lambda entry: entry[1], default=(None, None)), dropped
 
 
 def newton(table: Table, alpha: float, tol: float, value: np.ndarray | None = None) -> np.ndarray:

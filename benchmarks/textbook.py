@@ -43,20 +43,22 @@ def solve(
 
 
 def expert(
-    table: tuple[Array, Array], rewards: Array, discount: float, alphas: Array, tol: float
+    table: tuple[Array, Array], rewards: Array, discount: Array, alphas: Array, tol: float
 ) -> Array:
     """`[L, S]` values for positive temperatures, as an experienced JAX user would find them.
 
     All lanes share one loop and are its last axis. It stops on the span of the change, and then
-    moves to the middle of the interval that this span leaves.
+    moves to the middle of the interval that this span leaves. `discount` and `rewards` may end
+    with the lanes' axis too.
     """
     successors, probs = table
+    rewards = rewards.reshape(*probs.shape[:2], -1)
     can_end, horizon = (probs.sum(-1) < 1 - 1e-9).any(), discount / (1 - discount)
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         value = state[0]
         columns = zip(jnp.unstack(successors, axis=-1), jnp.unstack(probs, axis=-1), strict=True)
-        q = rewards[..., None] + discount * sum(p[..., None] * value[s] for s, p in columns)
+        q = rewards + discount * sum(p[..., None] * value[s] for s, p in columns)
         new = alphas * jax.nn.logsumexp(q / alphas, 1)
         ends = jnp.stack([(new - value).min(0), -(new - value).max(0)])
         low, negated_high = horizon * jnp.where(can_end, jnp.minimum(ends, 0), ends)

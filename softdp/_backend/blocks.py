@@ -94,7 +94,7 @@ class Group(Generic[Fields]):
         def write(results: T, lanes: Array) -> tuple[T, None]:
             return written(results, lanes, function(self.kernel, self.block(lanes))), None
 
-        return lax.scan(write, self.empty(shapes), lanes)[0]
+        return lax.scan(write, self.empty(shapes), jnp.asarray(lanes))[0]
 
     def empty(self, shapes: T) -> T:
         """Zeros for the results of all lanes, given the shapes of a block's."""

@@ -69,8 +69,8 @@ def first_true(flags: Array, axis: int) -> Array:
     if not profile().unrolled_axis < length <= EXACT_IN_FLOAT32:
         index = lax.broadcasted_iota(np.int32, flags.shape, axis)
         return _fold(lax.min, jnp.min, jnp.where(flags, index, length - 1), axis)
-    index = np.arange(length, dtype=np.float32).reshape(-1, *[1] * (flags.ndim - axis - 1))
-    return materialised(jnp.where(flags, index, length - 1)).min(axis).astype(np.int32)
+    places = np.arange(length, dtype=np.float32).reshape(-1, *[1] * (flags.ndim - axis - 1))
+    return materialised(jnp.where(flags, places, length - 1)).min(axis).astype(np.int32)
 
 
 def max_norm(vectors: Array) -> Array:
@@ -78,7 +78,7 @@ def max_norm(vectors: Array) -> Array:
     return unfused(jnp.abs(vectors)).max(0)
 
 
-def take(table: AnyArray, index: AnyArray | tuple[Array, ...]) -> Array:
+def take(table: AnyArray, index: AnyArray | tuple[AnyArray, ...]) -> Array:
     """`table[index]` for indices known to be in range."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

@@ -26,7 +26,7 @@ class Ordering(NamedTuple):
 
     slots: AnyArray  # [N]: the place in x of each entry of the kernel
     steps: AnyArray  # [S · STEPS_PER_STATE, 4]
-    count: AnyArray  # of the steps in use, or −1 if they would be too many
+    length: AnyArray  # the steps in use, or −1 if they would be too many
 
 
 def order(states: int, rows: np.ndarray, columns: np.ndarray) -> Ordering:

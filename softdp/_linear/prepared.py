@@ -56,7 +56,7 @@ class Ordered:
 
         def declined() -> Ordering:
             unread = jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), shapes)
-            return unread._replace(count=jnp.int32(-1))
+            return unread._replace(length=jnp.int32(-1))
 
         def ask() -> Ordering:
             pairs, successors, probs = kernel.entries()  # type: ignore[misc]
@@ -75,10 +75,10 @@ class Ordered:
         )
 
     def suits(self, system: System) -> Array:
-        return jnp.asarray(self.plan.count) >= 0
+        return jnp.asarray(self.plan.length) >= 0
 
     def price(self, system: System, states: int) -> Array:
-        return profile().costs.scalar_step * (self.plan.slots.size + jnp.asarray(self.plan.count))
+        return profile().costs.scalar_step * (self.plan.slots.size + jnp.asarray(self.plan.length))
 
     def solve(self, system: System, rhs: Array, wanted: Array) -> Array:
         assert system.kernel.entries is not None
@@ -116,7 +116,7 @@ def _run(plan: Ordering, x: Array) -> Array:
         new = at(x, d) - at(x, a) * at(x, b) / at(x, p)
         return lax.dynamic_update_slice_in_dim(x, new, d, 0, allow_negative_indices=False)
 
-    return lax.fori_loop(np.int32(0), plan.count, step, x)
+    return lax.fori_loop(np.int32(0), plan.length, step, x)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,12 +37,12 @@ def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarra
         lanes = pending[:window]
         own = lanes[len(lanes) // 2]
         price, inverse = _factorised(
-            entries, request, own, request.allowance[lanes].sum(), transposed
+            entries, request, own, float(request.allowance[lanes].sum()), transposed
         )
         if inverse is None:  # lanes of one model fill in much alike
             prices[pending] = price / len(lanes)
             break
-        x[:, lanes] = inverse(request.rhs[:, lanes])
+        x[:, lanes] = inverse(np.asarray(request.rhs[:, lanes]))
         solved = lanes == own
         if len(lanes) > 1:
             pairs, successors, probs = entries

@@ -130,13 +130,10 @@ def _solved(
         disable=True if jax.process_index() else None if progress is None else not progress,
         delay=0 if progress else 1,
     ) as bar:
-        for point in grid.points():
-            mdp = None
-            for region in grid.regions(point, chunk):
-                if tuple(part.start for part in region) not in finished:
-                    mdp = mdp or grid.model(point)
-                    yield region, solve_chunk(grid, mdp, region, chunk, tol, max_iter)
-                    bar.update(math.prod(part.stop - part.start for part in region))
+        for region in grid.regions(chunk):
+            if tuple(part.start for part in region) not in finished:
+                yield region, solve_chunk(grid, region, chunk, tol, max_iter)
+                bar.update(math.prod(part.stop - part.start for part in region))
 
 
 def _in_memory(

@@ -62,26 +62,25 @@ def kept(chunks: Chunks, grid: Grid, tol: float | None) -> np.ndarray:
     """A flag for each chunk that need not be solved again. Raises `AnotherModelError`."""
     flags = np.zeros(chunks.counts, bool)
     names = ("error_bound", "value", "start_value", *grid.fields)
-    for point in grid.points():
-        mdp = grid.model(point)
+    for region in grid.regions(chunks.chunk):  # release 0.1 put one model in each
+        mdp = grid.model(tuple(part.start for part in region[grid.rank :]))
         if mdp.final_value is not None:  # release 0.1 took only finite ones
             _require(np.isfinite(mdp.final_value))
-        for region in grid.regions(point, chunks.chunk):
-            index = chunks.index(region)
-            stored = {name: x for name in names if (x := chunks.read(name, index)) is not None}
-            if "value" not in stored or "error_bound" not in stored:
-                continue
-            alphas, accurate = grid.axes["alpha"][region[0]], []
-            discounts = grid.axes["discount"][region[1]] if grid.sweeps_discount else [None]
-            for column, discount in enumerate(discounts):
-                shape = len(alphas), len(discounts)
-                lanes = {
-                    name: x.reshape(shape + x.shape[len(region) :])[:, column]
-                    for name, x in stored.items()
-                }
-                model = mdp if discount is None else mdp.replace(discount=discount)
-                accurate.append(_is_accurate(model, lanes | {"alpha": alphas}, tol))
-            flags[index] = all(accurate) and chunks.is_finished(index)
+        index = chunks.index(region)
+        stored = {name: x for name in names if (x := chunks.read(name, index)) is not None}
+        if "value" not in stored or "error_bound" not in stored:
+            continue
+        alphas, accurate = grid.axes["alpha"][region[0]], []
+        discounts = grid.axes["discount"][region[1]] if grid.sweeps_discount else [None]
+        for column, discount in enumerate(discounts):
+            shape = len(alphas), len(discounts)
+            lanes = {
+                name: x.reshape(shape + x.shape[len(region) :])[:, column]
+                for name, x in stored.items()
+            }
+            model = mdp if discount is None else mdp.replace(discount=discount)
+            accurate.append(_is_accurate(model, lanes | {"alpha": alphas}, tol))
+        flags[index] = all(accurate) and chunks.is_finished(index)
     return flags
 
 

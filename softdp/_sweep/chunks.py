@@ -12,19 +12,21 @@ from jax.sharding import Mesh, PartitionSpec
 from softdp._api.options import Options, lane_options
 from softdp._api.solve import solve_arrays
 from softdp._api.tune import mean_entropy
-from softdp._backend.batching import raise_rank
+from softdp._backend.batching import nbytes, raise_rank
 from softdp._backend.profile import profile
+from softdp._core.arrays import to_device
 from softdp._core.memory import memory_limit, require_memory
-from softdp._model.mdp import MDP, arrays_of
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._model.results import report
+from softdp._solvers.continuation.directions import FEWEST_LANES
 from softdp._sweep import hosts
 from softdp._sweep.grid import Grid, Region, untraced
 
-DISCOUNTS_PER_DEVICE = 4  # with this many, padding them to the devices wastes under a quarter
+POINTS_PER_DEVICE = 4  # with this many, padding them to the devices wastes under a quarter
 
 
 def chunk_shape(grid: Grid, stored: bool, most: int | None) -> tuple[int, ...]:
-    """As many temperatures as fit, then as many discounts, of one model.
+    """As many temperatures as fit, then as many discounts, and if those are few, several models.
 
     Long runs of temperatures are the cheapest, but a store takes shorter ones: a chunk is what an
     interruption loses.
@@ -38,39 +40,89 @@ def chunk_shape(grid: Grid, stored: bool, most: int | None) -> tuple[int, ...]:
     memory = memory_limit() * (jax.device_count() if limits.per_device else 1)
     room, widest = min(limits.share * memory, limits.bytes), limits.lanes
     lanes = int(min(room // lane_bytes, most or widest * jax.device_count()))
-    shape = []
-    for size in grid.shape[: grid.rank]:
+    shape: list[int] = []
+    for axis, size in enumerate(grid.shape):
+        if axis == grid.rank:  # lanes that cannot be continued within a model need its neighbours
+            own = math.prod(shape)
+            models = int(room // (own * lane_bytes + nbytes(mdp)))
+            lanes = min(lanes, models) if own < FEWEST_LANES <= own * models else 1
+            lanes = lanes if math.prod(grid.shape) >= FEWEST_LANES else 1
         pieces = math.ceil(size / max(lanes, 1))
         shape.append(math.ceil(size / pieces))
         lanes //= shape[-1]
-    return (*shape, *[1] * (len(grid.shape) - grid.rank))
+    return tuple(shape)
 
 
 def solve_chunk(
-    grid: Grid,
-    mdp: MDP,
-    region: Region,
-    chunk: tuple[int, ...],
-    tol: float | None,
-    max_iter: int | None,
+    grid: Grid, region: Region, chunk: tuple[int, ...], tol: float | None, max_iter: int | None
 ) -> dict[str, np.ndarray]:
     """The variables in a region. Every region is padded to one shape, which compiles once."""
-    mesh = Mesh(np.array(jax.devices()), ("lanes",))
-    padded = list(chunk[: grid.rank])
-    # Discounts are dealt out if there are enough, so that runs of temperatures stay whole.
-    split = int(
-        grid.sweeps_discount and padded[1] >= min(padded[0], DISCOUNTS_PER_DEVICE * mesh.size)
-    )
+    sizes = tuple(part.stop - part.start for part in region)
+    places = list(np.ndindex(sizes[grid.rank :]))
+    corner = [part.start for part in region[grid.rank :]]
+    models = [grid.model(tuple(np.add(corner, place).tolist())) for place in places]
+    solve = functools.partial(_solve_batch, grid, region[: grid.rank], tol, max_iter)
+    if all(_layout(mdp) == _layout(models[0]) for mdp in models):
+        return solve(models, sizes, chunk)
+    ones = (1,) * len(corner)
+    parts = [solve([x], sizes[: grid.rank] + ones, chunk[: grid.rank] + ones) for x in models]
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        return np.stack(arrays, grid.rank).reshape(sizes + arrays[0].shape[len(sizes) :])
+
+    return jax.tree.map(join, *parts)
+
+
+def _layout(mdp: MDP) -> tuple:
+    leaves, tree = jax.tree.flatten(mdp)
+    return tree, [(x.shape, x.dtype) for x in leaves]
+
+
+def _solve_batch(
+    grid: Grid,
+    region: Region,
+    tol: float | None,
+    max_iter: int | None,
+    models: list[MDP],
+    sizes: tuple[int, ...],
+    chunk: tuple[int, ...],
+) -> dict[str, np.ndarray]:
+    """Solve models of one layout at the temperatures and discounts of a region."""
+    mesh, padded = Mesh(np.array(jax.devices()), ("lanes",)), list(chunk)
+    # Another axis is dealt out if it is long enough, so that runs of temperatures stay whole.
+    enough = max(min(padded[0], POINTS_PER_DEVICE * mesh.size), 2)
+    split = next((axis for axis, size in enumerate(padded) if axis and size >= enough), 0)
     padded[split] += -padded[split] % mesh.size
-    runs = (labels[part] for labels, part in zip(grid.axes.values(), region, strict=True))
-    alpha, *discount = np.ix_(
-        *(np.pad(x, (0, n - len(x)), "edge") for x, n in zip(runs, padded, strict=False))
+    index = np.ix_(*(np.minimum(np.arange(n), m - 1) for n, m in zip(padded, sizes, strict=True)))
+    alpha, *discount = (
+        x[part][i] for x, part, i in zip(grid.axes.values(), region, index, strict=False)
     )
-    mdp = mdp.replace(discount=discount[0]) if discount else raise_rank(mdp, 1)
-    arguments = hosts.share(mesh, (mdp, lane_options(mdp, alpha, tol=tol, max_iter=max_iter)))
+
+    def batched(*leaves: Array) -> Array:
+        """The leaves as one array, of length one along the axes on which they agree."""
+        if all(x is leaves[0] for x in leaves):
+            return raise_rank(leaves[0], len(sizes))
+        arrays = [np.asarray(x) for x in leaves]
+        if all(np.array_equal(x, arrays[0]) for x in arrays):
+            return raise_rank(leaves[0], len(sizes))
+        x = np.stack(arrays).reshape((1,) * grid.rank + sizes[grid.rank :] + leaves[0].shape)
+        for axis in range(grid.rank, len(sizes)):
+            if (x == (first := x.take([0], axis))).all():
+                x = first
+            elif padded[axis] > sizes[axis]:
+                x = x.take(index[axis].ravel(), axis)
+        return to_device(x)
+
+    mdp = from_model_arrays(jax.tree.map(batched, *map(arrays_of, models)), models[0]._names)
+    mdp = mdp.replace(discount=discount[0]) if discount else mdp
+    options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter)
+    options = options._replace(valid=options.valid & (index[split] >= 0))  # so that it can be split
+    arguments = hosts.share(mesh, (mdp, options))
     results = hosts.gather(untraced(_sharded(grid.fields, mesh, split, arguments)))
-    used = tuple(slice(part.stop - part.start) for part in region[: grid.rank])
-    return {name: x[used + (None,) * (len(region) - grid.rank)] for name, x in results.items()}
+    used = tuple(map(slice, sizes))
+    return {
+        name: np.broadcast_to(x[used], sizes + x.shape[len(sizes) :]) for name, x in results.items()
+    }
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -1,5 +1,6 @@
 """A sweep's grid holds its axes, builds the model at each point, and lays out the result."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -80,6 +81,7 @@ class Grid:
             discounts = _numbers("discount", discount)
             Checks().within("discount", discounts, 0, 1, "in [0, 1]", 0)
         self.first = self._build((0,) * len(axes))
+        self._last = (0,) * len(axes), self.first
         Checks().alpha(alphas, self.first.dtype)
 
         given = {"alpha": alpha, "discount": discount, **axes}
@@ -124,16 +126,18 @@ class Grid:
         return np.ndindex(self.shape[self.rank :])
 
     def model(self, point: tuple[int, ...]) -> MDP:
-        return self._build(point) if any(point) else self.first
+        """The model at a point. The last one is kept, since its chunks follow one another."""
+        if point != self._last[0]:
+            self._last = point, self._build(point) if any(point) else self.first
+        return self._last[1]
 
-    def regions(self, point: tuple[int, ...], chunk: tuple[int, ...]) -> Iterator[Region]:
-        """The chunks of one model."""
-        counts = [-(-size // step) for size, step in zip(self.shape, chunk, strict=False)]
-        for index in np.ndindex(*counts[: self.rank]):
-            yield tuple(
-                slice(i * step, min((i + 1) * step, size))
-                for i, step, size in zip(index + point, chunk, self.shape, strict=True)
-            )
+    def regions(self, chunk: tuple[int, ...]) -> Iterator[Region]:
+        """All chunks, model by model."""
+        starts = [range(0, size, step) for size, step in zip(self.shape, chunk, strict=True)]
+        for point in itertools.product(*starts[self.rank :]):
+            for first in itertools.product(*starts[: self.rank]):
+                ends = np.minimum(np.add(first + point, chunk), self.shape).tolist()
+                yield tuple(map(slice, first + point, ends))
 
     def coords(self) -> dict[str, np.ndarray]:
         mdp, coords = self.first, dict(self.axes)

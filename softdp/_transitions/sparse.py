@@ -132,7 +132,8 @@ class Sparse(Format):
         here, after = self.next_states[:-1:stride], self.next_states[1::stride]
         moves = jnp.abs(here - stride * jnp.arange(len(here), dtype=np.int32)[:, None, None])
         # A successor that neighbouring states share, such as a reset, causes little fill-in.
-        return jnp.where(here == after, 0, moves).astype(self.probs.dtype).mean()
+        harmless = (here == after) | (self.probs[:-1:stride] == 0)
+        return jnp.where(harmless, 0, moves).astype(self.probs.dtype).mean()
 
     def sample(self, key: Array, state: Array, action: Array) -> Array:
         return jax.random.choice(key, self.next_states[state, action], p=self.probs[state, action])

@@ -1,4 +1,4 @@
-"""Broadcasting, the caller's transformations, and continuation in α."""
+"""Broadcasting, the caller's transformations, and continuation."""
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +127,48 @@ def test_continuation_saves_work_and_crosses_other_axes():
     for lane in (6, 8, 1234):
         truth = [model._replace(gamma=gamma).optimal(alphas[lane]) for gamma in (0.9, 0.99)]
         assert_allclose(solution.value[lane], truth, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("axis", ["discount", "rewards", "both", "transitions", "unrelated"])
+def test_continuation_follows_any_axis(axis):
+    model, other, lanes = random_model(0, 100), random_model(1, 100), 1100
+    share, alpha = np.linspace(0, 1, lanes), np.full(1, 0.3)
+    if axis == "discount":
+        model = model._replace(gamma=np.random.default_rng(0).permutation(0.5 + 0.49 * share))
+    elif axis == "both":
+        model, alpha = model._replace(gamma=0.8 + 0.1 * share[::5]), np.linspace(1, 0, 5)[:, None]
+    elif axis == "transitions":
+        model = model._replace(P=model.P + share[::10, None, None, None] * (other.P - model.P))
+    elif axis == "rewards":
+        model = model._replace(r=model.r + share[:, None, None] * other.r)
+    else:
+        model = model._replace(r=np.random.default_rng(0).normal(size=(lanes, *model.r.shape)))
+    solution = softdp.solve(softdp.MDP(model.P, model.r, model.gamma), alpha, tol=1e-6)
+    assert (np.median(solution.iterations) == 1) == (axis != "unrelated")
+    batch = solution.status.shape
+    for lane in list(np.ndindex(batch))[:: solution.status.size // 12]:
+        P, r, gamma, own = (
+            np.broadcast_to(x, batch + np.shape(x)[np.ndim(x) - core :])[lane]
+            for x, core in ((model.P, 3), (model.r, 2), (model.gamma, 0), (alpha, 0))
+        )
+        truth = model._replace(P=P, r=r, gamma=gamma).optimal(own)
+        assert_certified(jax.tree.map(lambda x, lane=lane: x[lane], solution), truth)
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse"])
+def test_one_policy_with_many_rewards_shares_an_inverse(form):
+    model, rng = random_model(0, 60, gamma=0.999), np.random.default_rng(0)
+    rewards, policy = rng.normal(size=(300, 60, 3)), rng.dirichlet(np.ones(3), 60)
+    gammas = np.where(np.arange(300) == 7, 0.5, 0.999)
+    mdp = model.mdp(form).replace(rewards=rewards, discount=gammas)
+    result = softdp.evaluate(mdp, policy, tol=1e-6)
+    slope = jax.grad(lambda r: softdp.evaluate(mdp.replace(rewards=r), policy).value[:, 0].sum())
+    slopes = slope(rewards)
+    assert np.median(result.iterations) == 1
+    for lane in (0, 7, 299):
+        own = model._replace(r=rewards[lane], gamma=gammas[lane])
+        assert_certified(jax.tree.map(lambda x, lane=lane: x[lane], result), own.evaluate(policy))
+        assert_allclose(slopes[lane], own.occupancy(policy, np.eye(60)[0]), rtol=1e-7)
 
 
 @pytest.mark.parametrize("batched", ["P", "r", "gamma"])

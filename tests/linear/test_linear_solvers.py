@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import Model, random_model, ring
+from oracle import Model, from_mdp, random_model, ring
 
-from softdp._linear import banded, krylov, sparse_lu
+from benchmarks import models
+from softdp._linear import banded, krylov, ordering, sparse_lu
 from softdp._linear.attempt import Effort
 from softdp._linear.direct import direct_solver
 from softdp._linear.elimination import by_inverse, eliminate
+from softdp._linear.prepared import MANY_LANES, Ordered
 from softdp._linear.solve import solve
 from softdp._linear.system import Request, Solvers, System
 from softdp._model.mdp import arrays_of
@@ -67,13 +69,48 @@ def test_the_inverse_keeps_tiny_entries_and_finds_a_class_that_never_ends():
 def test_both_factorisations(transposed):
     kernel, weights, rhs, truth = problem(random_model(0, STATES), transposed)
     flags = np.array([True, True])
-    request = Request(weights, rhs, ~flags, flags, np.array([np.inf, 0.0]))
+    request = Request(weights, rhs, ~flags, flags, np.zeros(2), np.array([np.inf, 0.0]))
     dense = jax.jit(direct_solver(system(kernel, weights, transposed), STATES))(request)
-    host = sparse_lu.solve(*jax.tree.map(np.asarray, (kernel, request)), transposed)
+    kernel, request = jax.tree.map(np.asarray, (kernel, request))
+    host = sparse_lu.solve(kernel, request, transposed)
     for x, price in (dense, host):
         assert_allclose(x[:, 0], truth[:, 0], atol=1e-12)
         assert (price > 0).all()
-    assert np.isnan(host[0][:, 1]).all()  # the second lane cannot pay
+    unpaid = sparse_lu.solve(kernel, request._replace(allowance=np.zeros(2)), transposed)
+    assert np.isnan(unpaid[0]).all() and (unpaid[1] > 0).all()
+
+
+@either_way
+def test_neighbours_share_a_factorisation(transposed, monkeypatch):
+    model, calls, splu = random_model(0, STATES), [], sparse_lu.splu
+    monkeypatch.setattr(sparse_lu, "splu", lambda *args: calls.append(1) or splu(*args))
+    kernel, weights, rhs, _ = jax.tree.map(np.asarray, problem(model, transposed))
+    weights = weights[..., :1] + np.array([0, 1e-3, 2e-3, 3e-3]) * np.diff(weights)
+    rhs, flags = rhs[:, [0, 1, 0, 1]] / np.abs(rhs).max(), np.ones(4, bool)
+    request = Request(weights, rhs, ~flags, flags, np.full(4, 1e-10), np.full(4, np.inf))
+    x = sparse_lu.solve(kernel, request, transposed)[0]
+    matrices = np.eye(STATES) - np.einsum("sal,sat->lst", weights, model.P)
+    assert_allclose(
+        np.einsum("lts,tl->sl" if transposed else "lst,tl->sl", matrices, x), rhs, atol=1e-10
+    )
+    assert len(calls) == 1
+
+
+@either_way
+@pytest.mark.parametrize("name", ["maze", "queue", "replacement"])
+def test_an_ordered_elimination(name, transposed):
+    table = getattr(models, name)(10 if name == "maze" else 300, 0.999)
+    kernel, weights, rhs, truth = problem(from_mdp(table.mdp()), transposed)
+    ordered = Ordered.of(kernel, weights.shape[:2], MANY_LANES, jnp.ones(1), transposed)
+    own = system(kernel, weights, transposed)
+    assert ordered.suits(own)
+    assert_allclose(jax.jit(lambda: ordered.solve(own, rhs, jnp.ones(2, bool)))(), truth, atol=1e-8)
+
+
+def test_a_graph_that_fills_in_is_not_ordered():
+    table = models.garnet(400, 2, 3, 0.9)
+    rows = np.arange(400, dtype=np.int32).repeat(6)
+    assert ordering.order(400, rows, table.next_states.ravel()).length == -1
 
 
 @either_way

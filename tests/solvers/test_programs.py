@@ -14,7 +14,8 @@ from oracle import goto, random_model
 
 import softdp
 from softdp import problems
-from softdp._linear import sparse_lu
+from softdp._linear import prepared, sparse_lu
+from softdp._linear.ordering import Ordering
 from softdp._solvers.criteria import total
 
 
@@ -54,7 +55,16 @@ def test_the_callback_runs_only_when_it_pays(monkeypatch):
     mixing = problems.garnet(jax.random.key(0), 2000, 2, 3)
     jax.block_until_ready(jax.vmap(lambda alpha: softdp.solve(mixing, alpha))(jnp.array([0, 0.1])))
     assert not calls
-    assert softdp.solve(problems.replacement(2000)).iterations < 100 and calls
+    assert softdp.solve(problems.replacement(2000)).iterations < 100 and not calls  # it is ordered
+    plane = problems.gridworld(["." * 60] * 59 + ["." * 59 + "G"], 0.99999, slip=0.2)
+    assert softdp.evaluate(plane, np.full((3600, 4), 0.25)).iterations < 100 and calls
+
+
+def test_an_ordered_elimination_is_one_kernel():
+    """Otherwise each of its steps would be several, and a hundred times slower."""
+    plan = Ordering(np.zeros(1, np.int32), np.zeros((9000, 4), np.int32), np.int32(9000))
+    text = jax.jit(prepared._run).lower(plan, np.ones(5000)).compile().as_text()
+    assert "xla_cpu_small_call" in text
 
 
 def test_a_jitted_solve_transfers_nothing():

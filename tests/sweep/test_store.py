@@ -36,7 +36,7 @@ def contents(path):
 def solved(monkeypatch):
     """The regions that are solved during a test."""
     regions, solve = [], _sweep.solve_chunk
-    monkeypatch.setattr(_sweep, "solve_chunk", lambda *a: regions.append(a[2]) or solve(*a))
+    monkeypatch.setattr(_sweep, "solve_chunk", lambda *a: regions.append(a[1]) or solve(*a))
     return regions
 
 

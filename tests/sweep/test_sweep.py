@@ -144,3 +144,26 @@ def test_jit_is_refused_even_with_concrete_arguments(tmp_path):
         with pytest.raises(TypeError, match="not differentiable or traceable"):
             jax.jit(lambda store=store: softdp.sweep(mdp, alpha=1, store=store))()
     assert not list(tmp_path.iterdir())
+
+
+def test_continuation_reaches_the_arguments_of_a_function(tmp_path):
+    def forest(fire, timber):
+        return problems.forest(1500, fire=fire, timber=timber)
+
+    fires = np.linspace(0.05, 0.2, 101)
+    for store in (None, tmp_path):
+        result = softdp.sweep(forest, alpha=0.5, fire=fires, timber=[2, 3], tol=1e-6, store=store)
+        assert np.median(result["iterations"]) == 1
+        truth = softdp.solve(forest(fires[37], 3), 0.5).value
+        np.testing.assert_allclose(result["value"][37, 1], truth, atol=1e-6, rtol=0)
+
+
+def test_models_of_different_formats_share_a_chunk():
+    def model(number):
+        dense = softdp.MDP(np.eye(2)[None].repeat(2, 0), [[number, 0], [0, 2]], 0.9)
+        table = softdp.Sparse([[[0], [1]]] * 2, np.ones((2, 2, 1)))
+        return dense if number % 2 else softdp.MDP(table, dense.rewards, 0.9)
+
+    result = softdp.sweep(model, alpha=[0.0, 1e-9], number=range(50))
+    expected = np.maximum(10 * np.arange(50), 18)
+    np.testing.assert_allclose(result["value"][..., 0], [expected] * 2, atol=1e-6)

@@ -33,8 +33,8 @@ class Progress(NamedTuple):
 
     done: Result
     next: Array  # the number of the next block of the schedule
-    waiting: Array  # [2L] places, of which the first `count` are paused
-    count: Array
+    waiting: Array  # [2L] places, of which the first `paused` are in use
+    paused: Array
     related: Array  # some lane of the last scheduled block had a prediction
 
 
@@ -74,8 +74,8 @@ def solve(
 
     def step(old: Progress) -> Progress:
         done = old.done
-        refill = (old.count >= width) | ((old.count > 0) & take(opens_level, old.next))
-        waited = take(old.waiting, jnp.clip(old.count - 1, 0, index))
+        refill = (old.paused >= width) | ((old.paused > 0) & take(opens_level, old.next))
+        waited = take(old.waiting, jnp.clip(old.paused - 1, 0, index))
         places = jnp.where(refill, waited, blocks[old.next])
         lanes, level = take(sweep.order, places), take(levels, places)
 
@@ -95,7 +95,7 @@ def solve(
         start, warm = lax.switch(jnp.where(refill, 2, trying), [unpredicted, predicted, resumed])
         is_node = (warm | (level == 0)) & (level < layout.level.max())
         following = old.next + ~refill
-        left = jnp.where(refill, jnp.maximum(old.count - width, 0), old.count)
+        left = jnp.where(refill, jnp.maximum(old.paused - width, 0), old.paused)
         others = (left > 0) | ~take(opens_level, following)  # that stragglers could join
         operator, settings = group.block(lanes)
         settings = settings._replace(
@@ -117,4 +117,4 @@ def solve(
 
     zero, waiting = jnp.zeros((), np.int32), jnp.zeros(2 * width, np.int32)
     start = Progress(group.empty(sweep.shapes), zero, waiting, zero, jnp.array(True))
-    return loop(lambda state: (state.next < len(blocks)) | (state.count > 0), step, start).done
+    return loop(lambda state: (state.next < len(blocks)) | (state.paused > 0), step, start).done

@@ -28,7 +28,8 @@ def schedule(shape: Shape, width: int) -> Schedule:
     grid = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     level, direction = np.zeros((2, grid.size), np.int32)
     neighbours = np.zeros((grid.size, NEIGHBOURS), np.int32)
-    counts, wanted = [], max(width, FEWEST_COLD)
+    counts: list[int] = []
+    wanted = max(width, FEWEST_COLD)
     for number, size in enumerate(shape):
         share = round((wanted / math.prod(counts)) ** (1 / (len(shape) - number)))
         counts.append(max(min(share, size // FIRST_SHARE), 2))
