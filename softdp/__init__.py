@@ -15,6 +15,7 @@ from softdp._build.events import TupleSpace, from_events
 from softdp._build.gymnasium import from_gymnasium
 from softdp._build.shard import shard
 from softdp._build.structured import post_decision, with_exogenous
+from softdp._core.markers import PerState, PerStep
 from softdp._core.memory import TooLargeError
 from softdp._core.status import ConvergenceError, Status
 from softdp._core.version import __version__ as __version__
@@ -52,6 +53,8 @@ __all__ = [
     "GaussianMixture",
     "Operator",
     "Order",
+    "PerState",
+    "PerStep",
     "Solution",
     "Sparse",
     "Status",

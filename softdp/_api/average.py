@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from softdp._api.options import Options, lane_options, task
+from softdp._api.options import Alpha, Options, lane_options, task, temperatures
 from softdp._core.arrays import as_array, lenient
 from softdp._core.checks import Checks
 from softdp._core.records import record
 from softdp._model.arrays import ModelArrays
+from softdp._model.construction import DISCOUNTS
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.results import Greedy, report
 from softdp._regularisers.shannon import Shannon
@@ -38,7 +39,7 @@ class AverageSolution(Greedy):
 @lenient
 def solve_average(
     mdp: MDP,
-    alpha: ArrayLike = 0.0,
+    alpha: Alpha = 0.0,
     *,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -67,12 +68,14 @@ def solve_average(
 @jax.jit
 def _solve_average(model: ModelArrays, options: Options) -> AverageSolution:
     zero = jnp.zeros_like(model.discount)
-    undiscounted = {"discount": zero + 1, "one_minus_discount": zero}
-    endless = dataclasses.replace(model, exit_prob=None, terminal=None, **undiscounted)  # type: ignore[arg-type]
+    undiscounted = dict.fromkeys(DISCOUNTS) | {"discount": zero + 1, "one_minus_discount": zero}
+    endless = dataclasses.replace(
+        model, exit_prob=None, terminal=None, terminal_value=None, **undiscounted
+    )  # type: ignore[arg-type]
     operator, settings = task(endless, options)
     result = fixed_point(Plan("auto", ("average",)), operator, settings)
     assert result.gain is not None
-    alpha = jnp.broadcast_to(operator.alpha, result.gain.shape)
+    alpha = temperatures(options, result.status, False)
     certified = result.error_bound, result.iterations, result.status
     return AverageSolution(
         *certified,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from softdp._api.options import Options, floors, policy_options, task
+from softdp._api.options import Alpha, Options, floors, lane_options, policy_options, task
 from softdp._api.solve import derivative_is_in_doubt, require_ending
 from softdp._api.steps import blank_terminal
 from softdp._backend.batching import raise_rank
@@ -38,7 +38,7 @@ class Evaluation(Certified):
     """The result of `evaluate`. With a horizon, a time axis precedes the state axis.
 
     Attributes:
-        value: `[..., S]`, the soft value V^π = returns + α · entropy.
+        value: `[..., S]`, the soft value V^π = returns + α · entropy, if α is one number.
         q: `[..., S, A]`, Q^π.
         returns: `[..., S]`, the expected discounted reward.
         entropy: `[..., S]`, the expected discounted sum of −Σ π log(π/w).
@@ -65,7 +65,7 @@ class Order(enum.IntEnum):
 def evaluate(
     mdp: MDP,
     policy: ArrayLike,
-    alpha: ArrayLike = 0.0,
+    alpha: Alpha = 0.0,
     *,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -87,7 +87,7 @@ def evaluate(
 
 
 @lenient
-def compare(mdp: MDP, first: ArrayLike, second: ArrayLike, alpha: ArrayLike = 0.0) -> Array:
+def compare(mdp: MDP, first: ArrayLike, second: ArrayLike, alpha: Alpha = 0.0) -> Array:
     """How `first` stands to `second`, as an `Order` per lane.
 
     Differences count as ties if they are within both the two error bounds and the default accuracy
@@ -103,15 +103,12 @@ def compare(mdp: MDP, first: ArrayLike, second: ArrayLike, alpha: ArrayLike = 0.
     return better * np.int32(Order.BETTER) + worse * np.int32(Order.WORSE)
 
 
-def _own_scale(mdp: MDP, policy: ArrayLike, alpha: ArrayLike) -> Array:
+def _own_scale(mdp: MDP, policy: ArrayLike, alpha: Alpha) -> Array:
     """What each state collects under a policy, with every term counted by its size."""
-    model, alpha = arrays_of(mdp), jnp.asarray(alpha, mdp.dtype)
-    rewards, final = jax.tree.map(
-        lambda x: jnp.where(x > -jnp.inf, jnp.abs(x), x), (model.rewards, model.final_value)
-    )
-    sizes = from_model_arrays(
-        dataclasses.replace(model, rewards=rewards, final_value=final), (None, None)
-    )
+    model, alpha = arrays_of(mdp), jnp.asarray(lane_options(mdp, alpha).alpha)
+    paid = {name: getattr(model, name) for name in ("rewards", "final_value", "terminal_value")}
+    paid = jax.tree.map(lambda x: jnp.where(x > -jnp.inf, jnp.abs(x), x), paid)
+    sizes = from_model_arrays(dataclasses.replace(model, **paid), (None, None))
     collected = evaluate(sizes, policy, alpha, strict=False)
     axes = tuple(range(collected.status.ndim - collected.value.ndim, 0))
     own = jnp.abs(collected.returns) + jnp.expand_dims(alpha, axes) * jnp.abs(collected.entropy)
@@ -126,7 +123,7 @@ def _under(
         return engine.solve_horizon(operator, settings, model.horizon, policy)
     axis, alpha, log_weights = (
         policy.ndim - 1,
-        operator.alpha[..., None, None],
+        operator.batch_temperature(),
         operator.log_weights,
     )
     rewards = operator.regulariser.policy_value(policy, operator.rewards, alpha, log_weights, axis)
@@ -149,6 +146,7 @@ def _under(
         rewards=rewards[..., None],
         exit_prob=exits,
         log_weights=None,
+        state_alpha=None,
         alpha=jnp.zeros_like(operator.alpha),
         leaks=leak_range(operator.one_minus_discount, exits, rewards[..., None]),
         value_roundings=roundings + 2 * mixing,
@@ -166,12 +164,12 @@ def _evaluate(model: ModelArrays, policy: Array, options: Options) -> Evaluation
 
     # The returns and the entropy do not depend on α. They run as two lanes on a new first axis.
     one = np.ones((1,) * operator.alpha.ndim, policy.dtype)
-    model = raise_rank(model, one.ndim - model.discount.ndim)
-    final = model.final_value
+    model = raise_rank(model, one.ndim - model.rank)
+    ends = {name: getattr(model, name) for name in ("final_value", "terminal_value")}
     unpaid = dataclasses.replace(
         model,
         rewards=jnp.where(model.rewards > -jnp.inf, 0, model.rewards),
-        final_value=None if final is None else jnp.zeros_like(final),
+        **jax.tree.map(jnp.zeros_like, ends),
     )
     both = jax.tree.map(lambda a, b: a[None] if a is b else jnp.stack([a, b]), model, unpaid)
     split = _under(
@@ -182,4 +180,6 @@ def _evaluate(model: ModelArrays, policy: Array, options: Options) -> Evaluation
     terminal = operator.terminal
     if terminal is not None and model.horizon is not None:
         terminal = terminal[..., None, :]
-    return Evaluation(*whole[2:5], whole.value, blank_terminal(q, terminal), returns, entropy)
+    return Evaluation(
+        *whole[2:5], whole.value, blank_terminal(q, terminal, whole.value), returns, entropy
+    )

@@ -55,14 +55,15 @@ def _occupancy(
         visits = jnp.where(failed[..., None], 0, states)[..., None] * policy
         visits = blank_terminal(visits, operator.terminal)
     else:
-        push = jax.vjp(lambda v: discounted_next_value(operator, v), start)[1]
 
-        def step(states: Array, time: Array) -> tuple[Array, Array]:
+        def step(states: Array, inputs: tuple) -> tuple[Array, Array]:
+            time, own = inputs[0], operator.at(inputs[1])
             now = policy[..., jnp.minimum(time, policy.shape[-3] - 1), :, :]
             visits = blank_terminal(states[..., None] * now, operator.terminal)
-            return push(visits)[0], visits
+            return jax.vjp(lambda v: discounted_next_value(own, v), start)[1](visits)[0], visits
 
-        visits = jnp.moveaxis(lax.scan(step, start, jnp.arange(model.horizon))[1], 0, rank)
+        later = jax.tree.map(lambda x: jnp.moveaxis(x, rank, 0), operator.later)
+        visits = jnp.moveaxis(lax.scan(step, start, (jnp.arange(model.horizon), later))[1], 0, rank)
         failed = jnp.zeros(batch, bool)
     failed |= ~settings.valid
     return spoil(visits, failed), failed

@@ -1,5 +1,6 @@
 """The arguments that all solvers share are checked here, and joined to the model."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from numpy.typing import ArrayLike
 from softdp._backend.batching import raise_rank
 from softdp._core.arrays import AnyArray, Shape, as_array, is_traced, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, shaped
+from softdp._core.markers import PerState, PerStep, unmarked
 from softdp._core.memory import require_memory
+from softdp._model.arguments import without_time
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.policies import checked_policy
@@ -21,6 +24,9 @@ from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.task import Floors, Settings
 
 MOST_ITERATIONS = 2**30  # a count of backups must fit in 32 bits
+CORE_AXES = {"init": 1, "alphas": 2}
+
+Alpha = ArrayLike | PerStep | PerState
 
 
 class Options(NamedTuple):
@@ -31,11 +37,12 @@ class Options(NamedTuple):
     tol: AnyArray | None = None
     max_iter: AnyArray | None = None
     init: AnyArray | None = None  # [..., S]
+    alphas: AnyArray | None = None  # [..., T or 1, S or 1], of which `alpha` is the largest
 
 
 def lane_options(
     mdp: MDP,
-    alpha: ArrayLike,
+    alpha: Alpha,
     *,
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
@@ -44,7 +51,15 @@ def lane_options(
 ) -> Options:
     """Check a solver's arguments. `batches` names the batch shapes of any further ones."""
     checks, dtype = Checks(), mdp.dtype
-    options = {"alpha": checks.alpha(alpha, dtype).astype(dtype)}
+    alpha, by_step, by_state = unmarked(alpha)
+    alphas = shaped("alpha", alpha, (mdp.num_states,)[:by_state])
+    if by_step:
+        without_time("alpha", alphas.shape[: alphas.ndim - by_state], mdp.horizon)
+    alphas = checks.alpha(alphas, dtype, by_step + by_state).astype(dtype)
+    options = {"alpha": alphas}
+    if by_step or by_state:
+        alphas = alphas[..., None] if not by_state else alphas if by_step else alphas[..., None, :]
+        options["alpha"] = alphas.max((-2, -1))
     if tol is not None:
         tol = widen(as_array("tol", tol), dtype)
         checks.refuse("tol", ~(tol > 0), tol, "is {}; it must be positive")
@@ -63,6 +78,8 @@ def lane_options(
     if 0 in batch:
         raise ValueError(f"the batch is empty: its shape is {batch}")
     options["valid"] = checks.valid
+    if by_step or by_state:
+        options["alphas"] = alphas
 
     # Under the caller's `jit`, a Q that is never read is never stored.
     traced = is_traced(options, arrays_of(mdp).rewards)
@@ -72,11 +89,13 @@ def lane_options(
         f"the result, for {math.prod(batch):,} lanes of {mdp.num_states:,} states,",
         "softdp.sweep runs a large grid in chunks.",
     )
-    return Options(**{key: pad_rank(x, len(batch) + (key == "init")) for key, x in options.items()})
+    return Options(
+        **{key: pad_rank(x, len(batch) + CORE_AXES.get(key, 0)) for key, x in options.items()}
+    )
 
 
 def policy_options(
-    mdp: MDP, policy: ArrayLike, alpha: ArrayLike, **limits: ArrayLike | None
+    mdp: MDP, policy: ArrayLike, alpha: Alpha, **limits: ArrayLike | None
 ) -> tuple[AnyArray, Options]:
     """The same with a policy, which comes back as probabilities with the options' batch axes."""
     probabilities, valid = checked_policy(mdp, policy)
@@ -88,21 +107,41 @@ def policy_options(
 
 def task(model: ModelArrays, options: Options) -> tuple[BellmanOperator, Settings]:
     """What to solve, and how well. This runs inside a compiled program."""
-    alpha, valid, tol, max_iter, init = jax.tree.map(jnp.asarray, options)
-    model = raise_rank(model, alpha.ndim - model.discount.ndim)
-    warm_start = init if model.horizon is None else model.final_value
+    alpha, valid, tol, max_iter, init, alphas = jax.tree.map(jnp.asarray, options)
+    model = raise_rank(model, alpha.ndim - model.rank)
+    warm_start = init if model.horizon is None else model.paid_at_the_end()
     by_state = tol is None or "total" in model.criteria
     least = floors(model, alpha) if by_state else None
-    settings = Settings(model.valid & valid, least, tol, max_iter, warm_start)
-    return BellmanOperator.of(model, alpha, Shannon(keeps_tiny_bonus=by_state)), settings
+    settings = Settings(model.at(0).valid & valid, least, tol, max_iter, warm_start)
+    regulariser = Shannon(keeps_tiny_bonus=by_state)
+    alpha = alpha if alphas is None else lax.stop_gradient(alpha)
+    if model.timed or (alphas is not None and alphas.shape[-2] > 1):
+        operator = BellmanOperator.of(model.with_time(), alpha[..., None], regulariser, alphas)
+        return operator.over_time(), settings
+    alphas = None if alphas is None else alphas[..., 0, :]
+    return BellmanOperator.of(model, alpha, regulariser, alphas), settings
+
+
+def temperatures(options: Options, status: Array, timed: bool) -> Array:
+    """α for a result with this status, whose further axes may be those of time and the states."""
+    if options.alphas is None:
+        return jnp.broadcast_to(options.alpha, status.shape)
+    alphas = options.alphas if timed else options.alphas[..., 0, :]
+    return jnp.broadcast_to(alphas, status.shape + alphas.shape[status.ndim :])
 
 
 def floors(model: ModelArrays, alpha: Array) -> Floors:
     """The least that the own scale of a state can be, in each lane."""
-    sizes = jnp.abs(lax.stop_gradient(model.rewards))
+    if model.timed:
+        steps = floors(dataclasses.replace(model, timed=False), alpha[..., None])
+        return Floors(*(x.min(-1) for x in steps))
+    prizes = model.terminal_value
+    sizes = jnp.abs(
+        lax.stop_gradient(model.rewards if prizes is None else model.rewards + prizes[..., None])
+    )
+    smallest = jnp.where(sizes > 0, sizes, jnp.inf).min((-2, -1))
     if model.terminal is not None:
         sizes = jnp.where(model.terminal[..., None], jnp.inf, sizes)
-    smallest = jnp.where(sizes > 0, sizes, jnp.inf).min((-2, -1))
     # A model without any reward collects only its bonus.
     smallest = jnp.where(smallest < jnp.inf, smallest, lax.stop_gradient(alpha))
     if model.exit_prob is not None:  # an episode ends once, so the floor may be paid out then

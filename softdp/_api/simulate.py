@@ -30,7 +30,8 @@ class Trajectory:
     """Sampled steps, each field `[..., steps]`.
 
     Once an episode has ended, `alive` is False, the reward is 0 and the state stays where it was.
-    `rewards` are the model's expected rewards r(s, a), undiscounted.
+    `rewards` are the model's expected rewards r(s, a), undiscounted. A step into a terminal state
+    also gets γ times its `terminal_value`, so that the discounted sum estimates the value.
     """
 
     states: Array
@@ -79,7 +80,7 @@ def _simulate(
     many: tuple,
 ) -> Trajectory:
     rank = valid.ndim
-    lanes = (raise_rank(model, rank - model.discount.ndim), initial, policy, valid)
+    lanes = (raise_rank(model, rank - model.rank), initial, policy, valid)
     episode = functools.partial(_episode, steps)
     if many:
         episode = jax.vmap(episode, (0, None, None, None, None))  # type: ignore[assignment]
@@ -87,8 +88,10 @@ def _simulate(
 
 
 def _episode(
-    steps: int, key: Array, model: ModelArrays, initial: Array, policy: Array, valid: Array
+    steps: int, key: Array, steady: ModelArrays, initial: Array, policy: Array, valid: Array
 ) -> Trajectory:
+    model = steady.at(0)
+
     def draw(key: Array, probs: Array) -> Array:
         return jax.random.choice(key, len(probs), p=probs).astype(np.int32)
 
@@ -97,7 +100,7 @@ def _episode(
         return in_time if model.terminal is None else in_time & ~model.terminal[state]
 
     def step(carry: tuple[Array, Array], time: Array) -> tuple[tuple[Array, Array], Trajectory]:
-        state, alive = carry
+        (state, alive), model = carry, steady.at(time)
         choose, move, end = jax.random.split(jax.random.fold_in(later, time), 3)
         action = draw(choose, policy[jnp.minimum(time, len(policy) - 1), state])
         reward = jnp.where(alive, model.rewards[state, action], 0)
@@ -106,6 +109,11 @@ def _episode(
         if model.exit_prob is not None:
             goes_on &= ~jax.random.bernoulli(end, model.exit_prob[state, action])
         after = jnp.where(goes_on, model.kernel.sample(move, state, action).astype(np.int32), state)
+        if model.terminal_value is not None:
+            discount = (
+                model.discount if model.state_discount is None else model.state_discount[state]
+            )
+            reward += jnp.where(goes_on, discount * model.terminal_value[after], 0)
         goes_on &= lives(after, time + 1)
         return (after, goes_on), Trajectory(state, action, reward, after, alive, alive & ~goes_on)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
-from softdp._api.options import Options, lane_options, task
+from softdp._api.options import Alpha, Options, lane_options, task, temperatures
 from softdp._core.arrays import concrete, lenient
 from softdp._core.checks import first_index, subscript
 from softdp._core.status import ConvergenceError
@@ -23,7 +23,7 @@ from softdp._solvers.task import Plan
 @lenient
 def solve(
     mdp: MDP,
-    alpha: ArrayLike = 0.0,
+    alpha: Alpha = 0.0,
     *,
     tol: ArrayLike | None = None,
     method: str = "auto",
@@ -37,7 +37,8 @@ def solve(
 
     Args:
         mdp: the model, or a batch of them.
-        alpha: `[...]` temperatures ≥ 0, which broadcast against the model's batch axes.
+        alpha: `[...]` temperatures ≥ 0, which broadcast against the model's batch axes. They may
+            be `PerState`, and with a horizon `PerStep`.
         tol: stop once `error_bound <= tol`. By default, each state is accurate to 1e-9
             (in float32, 1e-4) of its own scale, however large the values of other states are.
         method: "auto", "value_iteration" or "policy_iteration".
@@ -70,7 +71,7 @@ def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
     else:
         result = engine.solve_horizon(operator, settings, model.horizon, None)[0]
         log_weights = None if log_weights is None else log_weights[..., None, :, :]
-    alpha = jnp.broadcast_to(operator.alpha, result.status.shape)
+    alpha = temperatures(options, result.status, model.horizon is not None)
     certified = result.error_bound, result.iterations, result.status
     return Solution(*certified, result.advantage, alpha, log_weights, Shannon(), result.value)
 

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from softdp._api.options import Options, lane_options, task
+from softdp._api.options import Alpha, Options, lane_options, task
 from softdp._core.arrays import AnyArray, as_array, float_type, lenient, namespace, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, shaped
 from softdp._core.derivatives import spoil
@@ -55,15 +55,13 @@ def soft_policy(q: ArrayLike, alpha: ArrayLike, *, weights: ArrayLike | None = N
 
 @lenient
 def q_values(mdp: MDP, value: ArrayLike) -> Array:
-    """r + γ Σ P V: `[..., S]` to `[..., S, A]`. It is −inf where forbidden and 0 when terminal."""
+    """r + γ Σ P V: `[..., S]` to `[..., S, A]`. It is −inf where forbidden and V when terminal."""
     value = shaped("value", value, (arrays_of(mdp).rewards.shape[-2],))
     return _q_values(arrays_of(mdp), value, lane_options(mdp, 0.0, value=value.shape[:-1]))
 
 
 @lenient
-def backup(
-    mdp: MDP, value: ArrayLike, alpha: ArrayLike, *, policy: ArrayLike | None = None
-) -> Array:
+def backup(mdp: MDP, value: ArrayLike, alpha: Alpha, *, policy: ArrayLike | None = None) -> Array:
     """One Bellman backup of `value[..., S]`: the optimal one, or that of `policy`.
 
     `alpha` has one entry per lane, as in `solve`. `policy` is as in `evaluate`, for one step.
@@ -127,9 +125,11 @@ def _policy(q: Array, alpha: Array, log_weights: Array | None, valid: Array) -> 
     return spoil(policy, jnp.broadcast_to(~valid, q.shape[:-1]))
 
 
-def blank_terminal(q: Array, terminal: Array | None) -> Array:
-    """`[..., S, A]` numbers, with 0 in the terminal states."""
-    return q if terminal is None else jnp.where(terminal[..., None], 0, q)
+def blank_terminal(q: Array, terminal: Array | None, value: Array | None = None) -> Array:
+    """`[..., S, A]` numbers, with their `[..., S]` value, or 0, in the terminal states."""
+    if terminal is None:
+        return q
+    return jnp.where(terminal[..., None], 0 if value is None else value[..., None], q)
 
 
 def _prepared(
@@ -137,6 +137,8 @@ def _prepared(
 ) -> tuple[BellmanOperator, Array, Array]:
     """The operator, which lanes are valid, and Q before terminal states are blanked."""
     operator, settings = task(model, options)
+    if operator.later is not None:
+        raise ValueError("one step needs arguments that are not PerStep; see MDP.at_step")
     value = pad_rank(value.astype(model.rewards.dtype), operator.alpha.ndim + 1)
     return operator, settings.valid, operator.by_lane(BellmanOperator.action_values, value)
 
@@ -144,10 +146,12 @@ def _prepared(
 @jax.jit
 def _q_values(model: ModelArrays, value: Array, options: Options) -> Array:
     operator, valid, q = _prepared(model, value, options)
-    return spoil(blank_terminal(q, operator.terminal), ~valid)
+    return spoil(blank_terminal(q, operator.terminal, q[..., 0]), ~valid)
 
 
 @jax.jit
 def _backup(model: ModelArrays, value: Array, options: Options, policy: Array | None) -> Array:
     operator, valid, q = _prepared(model, value, options)
-    return _value(q, operator.alpha[..., None], operator.log_weights, policy, valid[..., None])
+    return _value(
+        q, operator.batch_temperature()[..., 0], operator.log_weights, policy, valid[..., None]
+    )

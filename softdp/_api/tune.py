@@ -13,6 +13,7 @@ from softdp._api.solve import solve
 from softdp._core.arrays import as_array, concrete, lenient, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, first_index, shaped, subscript
 from softdp._core.derivatives import spoil
+from softdp._core.markers import unmarked
 from softdp._core.records import record
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.results import Solution
@@ -87,11 +88,15 @@ def tune_alpha(
         weights = weights * checks.within("state_weights", given, 0, 1e30, "finite and >= 0", 1)
     batch = common_batch(mdp=mdp.batch_shape, target=target.shape, weights=weights.shape[:-1])
     if bounds is None:
-        allowed = mdp.action_mask
-        top = mdp.rewards.max((-2, -1))
-        span = top - jnp.where(allowed, mdp.rewards, jnp.inf).min((-2, -1))
+        rewards, by_step, _ = unmarked(mdp.rewards)
+        if by_step:  # the steps count as further states
+            rewards = rewards.reshape(*rewards.shape[:-3], -1, mdp.num_actions)
+        elif arrays_of(mdp).terminal_value is not None:
+            rewards += mdp.terminal_value[..., None]
+        allowed, top = rewards > -jnp.inf, rewards.max((-2, -1))
+        span = top - jnp.where(allowed, rewards, jnp.inf).min((-2, -1))
         span = jnp.where(span > 0, span, jnp.where(top != 0, jnp.abs(top), 1))
-        sizes = jnp.where(allowed & (mdp.rewards != 0), jnp.abs(mdp.rewards), jnp.nan)
+        sizes = jnp.where(allowed & (rewards != 0), jnp.abs(rewards), jnp.nan)
         typical = jnp.nanquantile(sizes, TYPICAL_QUANTILE, (-2, -1), method="lower")
         lowest = LOWEST if dtype == np.float64 else LOWEST_IN_FLOAT32
         low, high = lowest * jnp.fmin(span, WIDEST_SPAN * typical), HIGHEST * span

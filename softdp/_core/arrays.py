@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from softdp._core.markers import PerState, PerStep
+
 AnyArray = jax.Array | np.ndarray  # it may still be on the host; a tracer is a `jax.Array`
 Shape = tuple[int, ...]
 A = TypeVar("A", bound=AnyArray)
@@ -61,6 +63,8 @@ def as_array(name: str, x: ArrayLike) -> AnyArray:
     """A user's argument as a NumPy array, unless it is traced or on an accelerator."""
     if isinstance(x, jax.Array) and (isinstance(x, jax.core.Tracer) or _off_host(x)):
         return x
+    if isinstance(x, PerStep | PerState):
+        raise ValueError(f"{name} cannot be {type(x).__name__} here")
     try:
         array = np.asarray(x)
     except jax.errors.TracerArrayConversionError:

@@ -92,10 +92,10 @@ class Checks:
         top = float(np.finfo(dtype).max)
         return self.within(name, widen(x, dtype), -top, top, f"finite in {dtype}", core)
 
-    def alpha(self, alpha: ArrayLike, dtype: np.dtype) -> AnyArray:
+    def alpha(self, alpha: ArrayLike, dtype: np.dtype, core: int = 0) -> AnyArray:
         """Temperatures."""
         alpha = widen(as_array("alpha", alpha), dtype)
-        return self.within("alpha", alpha, 0, float(np.finfo(dtype).max), "finite and >= 0", 0)
+        return self.within("alpha", alpha, 0, float(np.finfo(dtype).max), "finite and >= 0", core)
 
     def flags(self, name: str, x: AnyArray, core: int) -> AnyArray:
         """Booleans, which may be written as 0 and 1."""

@@ -10,56 +10,64 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from softdp._core.arrays import AnyArray, as_array, to_device
+from softdp._core.arrays import AnyArray, as_array
 from softdp._core.checks import Checks
+from softdp._core.markers import PerState, PerStep, unmarked
 from softdp._core.memory import require_memory
 from softdp._model.arrays import criteria_for
+from softdp._model.construction import with_arrays
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._transitions.base import Format
 from softdp._transitions.ragged import PIECE, Ragged
 from softdp._transitions.sparse import Sparse
 
-VERSION = 1
+VERSIONS = (1, 2)  # a file gets the lowest one that has all its arrays
+MARKERS = {"per_state": PerState, "per_step": PerStep}  # lists of the arguments that have them
+SINCE_2 = ("terminal_value", *MARKERS)
 SPARSE = ("next_states", "probs")
 OVERFLOW = ("overflow_pairs", "overflow_next_states", "overflow_probs")
 OPTIONS = ("action_mask", "terminal", "exit_prob", "action_weights", "initial", "final_value")
 PLAIN = ("horizon", "state_names", "action_names")  # not arrays in a model
-KNOWN = ("transitions", *SPARSE, "rewards", "discount", *OPTIONS, *PLAIN)
+KNOWN = ("transitions", *SPARSE, "rewards", "discount", *OPTIONS, *PLAIN, *SINCE_2)
 
 
 def write(path: Path, mdp: MDP) -> None:
-    model, leaves = arrays_of(mdp), jax.tree.leaves(mdp.transitions)
-    names = ("transitions",) if len(leaves) == 1 else SPARSE + OVERFLOW
-    arrays = {
-        "softdp_model": VERSION,
-        **dict(zip(names, leaves, strict=False)),
-        "rewards": mdp.rewards,
-        "discount": model.discount,
-        "complement": model.one_minus_discount,
-        "action_weights": None if model.log_weights is None else mdp.action_weights,
-        **{name: getattr(model, name) for name in OPTIONS if hasattr(model, name)},
-        **{name: getattr(mdp, name) for name in PLAIN},
-    }
+    model = arrays_of(mdp)
+    optional = [name for name in (*OPTIONS, *SINCE_2) if getattr(model, name, None) is not None]
+    optional += ["action_weights"] * (model.log_weights is not None)
+    names = "transitions", "rewards", "discount", *optional
+    fields = {name: unmarked(getattr(mdp, name)) for name in names}
+    arrays = {name: x for name, (x, _, _) in fields.items()}
+    leaves = jax.tree.leaves(arrays.pop("transitions"))
+    arrays |= zip(("transitions",) if len(leaves) == 1 else SPARSE + OVERFLOW, leaves, strict=False)
+    arrays |= {name: getattr(mdp, name) for name in PLAIN}
+    arrays["per_step"] = [name for name, (_, by_step, _) in fields.items() if by_step] or None
+    arrays["per_state"] = ["discount"] if fields["discount"][2] else None
+    arrays["complement"] = getattr(model, _complement_of(mdp)).reshape(arrays["discount"].shape)
+    arrays["softdp_model"] = VERSIONS[any(arrays.get(name) is not None for name in SINCE_2)]
     with path.open("wb") as file:
         np.savez_compressed(file, **{name: x for name, x in arrays.items() if x is not None})
 
 
 def read(path: Path, discount: ArrayLike | None) -> MDP:
     arrays: dict[str, Any] = _arrays(path)  # they become the keyword arguments of `MDP`
-    version = np.ravel(arrays.pop("softdp_model", VERSION)).tolist()
-    if version != [VERSION]:
+    version = np.ravel(arrays.pop("softdp_model", 1)).tolist()
+    if version not in [[known] for known in VERSIONS]:
         raise ValueError(f"it has model format {version}; upgrade softdp to read it")
     one_minus_discount = arrays.pop("complement", None)
-    if discount is not None:
-        arrays["discount"], one_minus_discount = discount, None
     if unknown := set(arrays) - {*KNOWN, *OVERFLOW}:
         raise ValueError(f"unknown arrays {sorted(unknown)}; the names are {', '.join(KNOWN)}")
     for name in set(PLAIN) & set(arrays):
         if arrays[name].ndim != (name != "horizon") or arrays[name].dtype.kind == "S":
             raise ValueError(f"{name} must be {'an integer' if name == 'horizon' else 'strings'}")
         arrays[name] = arrays[name].tolist()
-    transitions = _transitions(arrays)
-    rewards, discounts = _take(arrays, "rewards", "discount")
+    arrays["transitions"] = _transitions(arrays)
+    for key, marker in MARKERS.items():
+        for name in map(str, np.ravel(arrays.pop(key, []))):
+            arrays[name] = marker(*_take(arrays, name))
+    if discount is not None:
+        arrays["discount"], one_minus_discount = discount, None
+    transitions, rewards, discounts = _take(arrays, "transitions", "rewards", "discount")
     mdp = MDP(transitions, rewards, discounts, **arrays)
     return mdp if one_minus_discount is None else _with_one_minus_discount(mdp, one_minus_discount)
 
@@ -112,17 +120,23 @@ def _transitions(arrays: dict[str, np.ndarray]) -> np.ndarray | Format:
     )
 
 
-def _with_one_minus_discount(mdp: MDP, one_minus_discount: AnyArray) -> MDP:
+def _complement_of(mdp: MDP) -> str:
+    return "state_" * (arrays_of(mdp).state_discount is not None) + "one_minus_discount"
+
+
+def _with_one_minus_discount(mdp: MDP, exact: AnyArray) -> MDP:
     """Restore 1 − γ, which holds digits that a float32 γ has lost."""
-    model, one_minus_discount = arrays_of(mdp), as_array("complement", one_minus_discount)
-    if one_minus_discount.shape != model.one_minus_discount.shape or not np.all(
-        (one_minus_discount >= 0)
-        & (abs(one_minus_discount - model.one_minus_discount) <= np.finfo(mdp.dtype).eps)
-    ):
-        raise ValueError("complement is not 1 - discount; remove it if the discount was edited")
-    restored, criteria = (
-        to_device(one_minus_discount, mdp.dtype),
-        criteria_for(one_minus_discount, mdp.horizon),
+    model, exact, name = arrays_of(mdp), as_array("complement", exact), _complement_of(mdp)
+    rough = np.asarray(getattr(model, name))
+    if exact.ndim == rough.ndim - 1 and model.timed:
+        exact = np.expand_dims(exact, model.rank)
+    fits = exact.ndim == rough.ndim and all(
+        ours in (1, theirs) for ours, theirs in zip(exact.shape, rough.shape, strict=True)
     )
-    model = dataclasses.replace(model, one_minus_discount=restored, criteria=criteria)
+    if not fits or not np.all((exact >= 0) & (abs(exact - rough) <= np.finfo(mdp.dtype).eps)):
+        raise ValueError("complement is not 1 - discount; remove it if the discount was edited")
+    exact = np.broadcast_to(exact, rough.shape)
+    least = exact if model.state_discount is None else exact.min(-1)
+    model = with_arrays(model, **{name: exact, "one_minus_discount": least})
+    model = dataclasses.replace(model, criteria=criteria_for(least, mdp.horizon))
     return from_model_arrays(model, (mdp.state_names, mdp.action_names))

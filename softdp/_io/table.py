@@ -108,6 +108,8 @@ def write(path: Path, mdp: MDP) -> None:
     model = arrays_of(mdp)
     if mdp.batch_shape or mdp.horizon is not None or model.log_weights is not None:
         raise ValueError("a table cannot hold a batch, a horizon or action weights; use .npz")
+    if model.terminal_value is not None or model.state_discount is not None:
+        raise ValueError("a table cannot hold terminal values or a PerState discount; use .npz")
     states, actions = (
         np.array(given or [str(i) for i in range(size)], object)
         for given, size in zip((mdp.state_names, mdp.action_names), mdp.rewards.shape, strict=True)

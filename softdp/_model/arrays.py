@@ -1,6 +1,10 @@
 """This is the form in which a validated model is kept, and which the solvers read."""
 
-from jax import Array
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from softdp._core.arrays import AnyArray, concrete
 from softdp._core.records import record, static
@@ -11,12 +15,13 @@ from softdp._transitions.base import Format
 class ModelArrays:
     """Every leaf has all the batch axes, of length one where it is shared.
 
-    A terminal state is kept as an ordinary one whose only action pays nothing and exits.
+    In a `timed` model, every leaf has a time axis after those, likewise. A terminal state is kept
+    as an ordinary one whose only action pays nothing and exits.
     """
 
     kernel: Format  # each row sums to 1: the successor, given that the episode goes on
     rewards: Array  # [S, A]; −inf exactly where the action is forbidden
-    discount: Array
+    discount: Array  # if each state has its own, the largest
     one_minus_discount: Array  # taken before any cast
     roundings: Array  # see `Rows`
     roundoff: Array  # of the narrowest precision that these numbers have been through
@@ -26,8 +31,43 @@ class ModelArrays:
     log_weights: Array | None  # [S, A]
     initial: Array | None  # [S]
     final_value: Array | None  # [S]
+    terminal_value: Array | None  # [S]; 0 in the other states
+    state_discount: Array | None  # [S]
+    state_one_minus_discount: Array | None  # [S]
     horizon: int | None = static()
     criteria: tuple[str, ...] = static()  # see `criteria_for`
+    timed: bool = static(default=False)
+
+    @property
+    def rank(self) -> int:
+        """The number of batch axes."""
+        return self.discount.ndim - self.timed
+
+    def with_time(self) -> "ModelArrays":
+        """The same model, timed."""
+        if self.timed:
+            return self
+        index = (slice(None),) * self.rank + (None,)
+        return dataclasses.replace(jax.tree.map(lambda x: x[index], self), timed=True)
+
+    def at(self, time: Array | int) -> "ModelArrays":
+        """The model that has the arrays of this step at every step."""
+        if not self.timed:
+            return self
+        rank = self.rank
+
+        def now(x: Array) -> Array:
+            return lax.dynamic_index_in_dim(x, time if x.shape[rank] > 1 else 0, rank, False)
+
+        return dataclasses.replace(jax.tree.map(now, self), timed=False, valid=self.valid.all(rank))
+
+    def paid_at_the_end(self) -> Array | None:
+        """The `[..., S]` values after the last step of a horizon, unless they are all 0."""
+        parts = [x for x in (self.final_value, self.terminal_value) if x is not None]
+        if not parts:
+            return None
+        paid = sum(parts[1:], parts[0])
+        return jnp.squeeze(paid, self.rank) if self.timed else paid
 
 
 def criteria_for(one_minus_discount: AnyArray, horizon: int | None) -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 """A model is validated once, and is then an immutable pytree."""
 
+import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,24 +14,18 @@ from jax.interpreters import batching
 from numpy.typing import ArrayLike
 
 from softdp._backend.batching import batch_of, raise_rank
-from softdp._core.arrays import (
-    AnyArray,
-    Shape,
-    as_array,
-    float_type,
-    lenient,
-    namespace,
-    pad_rank,
-    to_device,
-)
-from softdp._core.checks import Checks, common_batch, count, shaped
+from softdp._core.arrays import Shape, is_traced, lenient
+from softdp._core.checks import Checks
+from softdp._core.markers import PerState, PerStep, unmarked
 from softdp._model.arrays import ModelArrays, criteria_for
-from softdp._model.validation import checked_discounts, checked_rewards, on_device, validated
+from softdp._model.construction import DISCOUNTS, built, repriced, with_arrays
 from softdp._transitions.base import Format
-from softdp._transitions.dense import Dense
 from softdp._transitions.sharded import Sharded, refuse_other_mesh
 
 Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # of states and of actions
+
+HIDING = ("action_mask", "terminal", "action_weights")  # these make a model ignore some entries
+HIDDEN = (*HIDING, "rewards", "exit_prob", "final_value", "terminal_value")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -37,16 +33,19 @@ class MDP:
     """A Markov decision process, or a batch of them.
 
     The leading `...` axes of all arguments broadcast against each other. Bad values raise a
-    `ValueError` if they are concrete, and mark their lane as invalid if they are traced.
+    `ValueError` if they are concrete, and mark their lane as invalid if they are traced. With a
+    horizon, `transitions`, `rewards`, `exit_prob`, `action_mask` and `discount` may be `PerStep`.
 
     Args:
         transitions: `[..., S, A, S]`, a `Sparse` table or an `Operator`. A row may be off by
             float32 rounding, and is rescaled to sum to exactly `1 - exit_prob`.
         rewards: `[..., S, A]`, expected. −inf forbids the action.
-        discount: `[...]`, in [0, 1].
+        discount: `[...]`, in [0, 1], or `PerState`.
         action_mask: `[..., S, A]`. False forbids the action; its row and reward are ignored.
-        terminal: `[..., S]`. The episode is over here: no value, reward or entropy.
-        exit_prob: `[..., S, A]`, the chance that the episode ends on this step.
+        terminal: `[..., S]`. The episode is over here: no reward and no entropy.
+        terminal_value: `[..., S]`, what each terminal state is worth; by default 0.
+        exit_prob: `[..., S, A]`, the chance that the episode ends on this step. If it is
+            `PerStep` and the transitions are not, their rows may sum to 1.
         action_weights: w ≥ 0 in α log Σ w exp(Q/α); broadcasts to `[..., S, A]`. 0 forbids.
         initial: `[..., S]`, the start distribution; by default uniform over non-terminal states.
         horizon: the number of decisions, if finite.
@@ -57,17 +56,19 @@ class MDP:
 
     _arrays: ModelArrays
     _names: Names
+    _given: dict[str, Any]  # for `replace`, the arguments as they were; a pytree does not keep them
 
     @lenient
     def __init__(
         self,
-        transitions: ArrayLike | Format,
-        rewards: ArrayLike,
-        discount: ArrayLike,
+        transitions: ArrayLike | Format | PerStep,
+        rewards: ArrayLike | PerStep,
+        discount: ArrayLike | PerStep | PerState,
         *,
-        action_mask: ArrayLike | None = None,
+        action_mask: ArrayLike | PerStep | None = None,
         terminal: ArrayLike | None = None,
-        exit_prob: ArrayLike | None = None,
+        terminal_value: ArrayLike | None = None,
+        exit_prob: ArrayLike | PerStep | None = None,
         action_weights: ArrayLike | None = None,
         initial: ArrayLike | None = None,
         horizon: int | None = None,
@@ -75,49 +76,16 @@ class MDP:
         state_names: Iterable[str] | None = None,
         action_names: Iterable[str] | None = None,
     ) -> None:
-        rewards = as_array("rewards", rewards)
-        if rewards.ndim < 2 or rewards.size == 0:
-            raise ValueError(
-                f"rewards must have shape [..., S, A] with at least one state and one action, got "
-                f"{rewards.shape}. from_arrays takes rewards per state or per transition."
-            )
-        pairs = states, actions = rewards.shape[-2:]
-        if not isinstance(transitions, Format):
-            if hasattr(transitions, "tocsr"):
-                raise ValueError("transitions is a SciPy sparse matrix; pass it to from_arrays")
-            transitions = Dense(as_array("transitions", transitions))
-        if final_value is not None and horizon is None:
-            raise ValueError("final_value needs a horizon")
-        if action_weights is not None:
-            action_weights = _spread_weights(as_array("action_weights", action_weights), pairs)
-
         given = {
-            "rewards": (rewards, pairs),
-            "discount": (as_array("discount", discount), ()),
-            "action_mask": (action_mask, pairs),
-            "terminal": (terminal, (states,)),
-            "exit_prob": (exit_prob, pairs),
-            "action_weights": (action_weights, pairs),
-            "initial": (initial, (states,)),
-            "final_value": (final_value, (states,)),
-        }
-        arrays, batches = {}, {"transitions": transitions.batch_shape(states, actions)}
-        for name, (x, core) in given.items():
-            if x is not None:
-                x = arrays[name] = shaped(name, x, core)
-                batches[name] = x.shape[: x.ndim - len(core)]
-        batch = common_batch(**batches)
-        if 0 in batch:
-            raise ValueError(f"the batch is empty: its shape is {batch}")
-        dtype = float_type(rewards, *transitions.floats())
-        horizon = None if horizon is None else count("horizon", horizon)
-        with np.errstate(invalid="ignore", over="ignore"):
-            model = validated(transitions, arrays, dtype, horizon)
-        names = _labels("state", state_names, states), _labels("action", action_names, actions)
-        built = from_model_arrays(on_device(model, len(batch), len(batches["transitions"])), names)
-        vars(self).update(vars(built))
+            "transitions": transitions, "rewards": rewards, "discount": discount,
+            "action_mask": action_mask, "terminal": terminal, "exit_prob": exit_prob,
+            "action_weights": action_weights, "initial": initial, "final_value": final_value,
+            "terminal_value": terminal_value,
+        }  # fmt: skip
+        made = _named(built(given, horizon), given, state_names, action_names)
+        vars(self).update(vars(made))
         if type(self) is MDP:
-            object.__setattr__(self, "__class__", type(built))
+            object.__setattr__(self, "__class__", type(made))
 
     def tree_flatten(self) -> tuple[tuple[ModelArrays], Names]:
         return (self._arrays,), self._names
@@ -125,7 +93,7 @@ class MDP:
     @classmethod
     def tree_unflatten(cls, names: Names, children: tuple[ModelArrays]) -> "MDP":
         mdp = object.__new__(cls)
-        vars(mdp).update(_arrays=children[0], _names=names)
+        vars(mdp).update(_arrays=children[0], _names=names, _given={})
         return mdp
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -141,39 +109,90 @@ class MDP:
         )
 
     @lenient
-    def replace(
-        self, *, rewards: ArrayLike | None = None, discount: ArrayLike | None = None
-    ) -> "MDP":
-        """The same model with other rewards or another discount, without rechecking its rows.
+    def replace(self, **changes: Any) -> "MDP":
+        """The same model with some arguments of `MDP` changed. None removes an optional one.
 
-        An action that was forbidden stays forbidden.
+        New `rewards` or a new `discount` alone skip the check of the rows, and what was forbidden
+        stays so. A new `exit_prob` alone rescales the rows.
+
+        Raises:
+            ValueError: if a change brings back an action or a terminal state whose numbers are
+                gone. They are kept unless the model has been stacked, saved or passed to `jit`.
         """
-        model, checks = self._arrays, Checks(self._arrays.valid)
-        new: dict[str, AnyArray] = {}
-        batches = {"mdp": self.batch_shape}
-        if discount is not None:
-            discount = as_array("discount", discount)
-            batches["discount"] = discount.shape
-            new["discount"], new["one_minus_discount"] = checked_discounts(
-                checks, discount, self.dtype
-            )
-        if rewards is not None:
-            rewards = shaped("rewards", rewards, (self.num_states, self.num_actions))
-            batches["rewards"] = rewards.shape[:-2]
-        rank = len(common_batch(**batches))
-        if rewards is not None:
-            allowed = as_array("rewards", model.rewards) > -np.inf
-            ended = None if model.terminal is None else as_array("terminal", model.terminal)
-            new["rewards"] = checked_rewards(checks, rewards, allowed, ended, self.dtype)
-        model = raise_rank(model, rank - model.discount.ndim)
-        changed = {
-            name: to_device(pad_rank(x, getattr(model, name).ndim), getattr(model, name).dtype)
-            for name, x in {**new, "valid": checks.valid}.items()
+        old = self._arrays
+        changes = {
+            k: x for k, x in changes.items() if x is not None or k not in ("rewards", "discount")
         }
-        if discount is not None:
-            criteria = criteria_for(new["one_minus_discount"], model.horizon)
-            model = dataclasses.replace(model, criteria=criteria)
-        return from_model_arrays(dataclasses.replace(model, **changed), self._names)  # type: ignore[arg-type]
+        if set(changes) <= {"rewards", "discount"}:
+            mdp = from_model_arrays(repriced(old, changes), self._names)
+            mdp._given.update({} if "rewards" in changes else self._given)
+            return mdp
+        others = {name: getattr(self, name) for name in ("horizon", "state_names", "action_names")}
+        kept = self._kept()
+        if unknown := set(changes) - set(kept) - set(others):
+            raise TypeError(f"replace got {sorted(unknown)}, which MDP has no argument for")
+        horizon, *names = (changes.get(name, x) for name, x in others.items())
+        given = {name: changes.get(name, x) for name, x in kept.items()}
+        if horizon is None and "final_value" not in changes:
+            given["final_value"] = None
+        if given["terminal"] is None and "terminal_value" not in changes:
+            given["terminal_value"] = None
+        model = built(given, horizon, conditional="transitions" not in changes)
+        old = old.with_time() if model.timed else old.at(0)
+        carried = {"valid": model.valid & old.valid & self._restorable(given, changes)}
+        if "transitions" not in changes:  # the rows have now been rescaled twice
+            carried["roundings"] = model.roundings + old.roundings
+        carried["roundoff"] = jnp.maximum(model.roundoff, old.roundoff)
+        if "discount" not in changes:  # 1 − γ has digits that γ has lost
+            carried |= {name: getattr(old, name) for name in DISCOUNTS}
+            both = self.horizon is not None or horizon is not None
+            model = model if both else dataclasses.replace(model, criteria=old.criteria)
+        model = raise_rank(model, max(old.rank - model.rank, 0))
+        return _named(with_arrays(model, **carried), given, *names)
+
+    def _kept(self) -> dict[str, Any]:
+        """Arguments that would build this model again, with rows that sum to 1."""
+        model = self._arrays
+        optional = ("terminal", "exit_prob", "initial", "final_value", "terminal_value")
+        return {
+            "transitions": self._marked(model.kernel),
+            "rewards": self.rewards,
+            "discount": self.discount,
+            "action_mask": None,
+            "action_weights": None if model.log_weights is None else self.action_weights,
+            **{name: self._marked(getattr(model, name)) for name in optional},
+            **self._given,
+        }
+
+    def _restorable(self, given: dict[str, Any], changes: dict[str, Any]) -> Array:
+        """Refuse changes that would bring back entries which this model no longer has."""
+        checks = Checks()
+        if self._given:
+            return jnp.asarray(checks.valid)
+        problem = "brings back {0} whose numbers this model no longer has; pass {1} too"
+        if "terminal" in changes and not {"rewards", "exit_prob"} <= set(changes):
+            ended = jnp.asarray(False if given["terminal"] is None else given["terminal"], bool)
+            words = problem.format("a state", "rewards and exit_prob")
+            checks.refuse("terminal", self.terminal & ~ended, self.terminal, words, 1)
+        for name in {"action_mask", "action_weights"} & set(changes):
+            if "rewards" not in changes and not isinstance(mask := self.action_mask, PerStep):
+                wanted = jnp.asarray(True if given[name] is None else unmarked(given[name])[0]) > 0
+                wanted = wanted.any(-3) if isinstance(given[name], PerStep) else wanted
+                words = problem.format("an action", "rewards")
+                checks.refuse(name, wanted & ~mask, mask, words, 2)
+        return jnp.asarray(checks.valid).all()
+
+    def at_step(self, time: ArrayLike) -> "MDP":
+        """The model without a horizon that has this step's arrays, for `backup` and `q_values`."""
+        model = self._arrays
+        if not is_traced(time) and not 0 <= operator.index(time) < (model.horizon or np.inf):  # type: ignore[arg-type]
+            raise ValueError(
+                f"time must be from 0 to below the horizon, {model.horizon}; got {time}"
+            )
+        model = model.at(jnp.asarray(time))
+        criteria = criteria_for(model.one_minus_discount, None)
+        model = dataclasses.replace(model, horizon=None, final_value=None, criteria=criteria)
+        return from_model_arrays(model, self._names)
 
     @property
     def num_states(self) -> int:
@@ -193,7 +212,7 @@ class MDP:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return batch_of(self._arrays, self._arrays.discount.ndim)
+        return batch_of(self._arrays, self._arrays.rank)
 
     @property
     def dtype(self) -> np.dtype:
@@ -204,33 +223,46 @@ class MDP:
         return self._arrays.horizon
 
     @property
-    def discount(self) -> Array:
-        return self._arrays.discount
+    def discount(self) -> Any:
+        """An array, unless it is `PerState` or `PerStep`. The same goes for the other fields."""
+        model = self._arrays
+        by_state = model.state_discount is not None
+        return self._marked(PerState(model.state_discount) if by_state else model.discount)
 
     @property
     def transitions(self) -> Any:
-        """In the format given, with rows rescaled to `1 - exit_prob`."""
-        exits = self._arrays.exit_prob
-        return self._arrays.kernel.scaled(None if exits is None else 1 - exits)
+        """In the format given, with rows rescaled to `1 - exit_prob`.
+
+        If only `exit_prob` changes with time, they sum to 1.
+        """
+        model = self._arrays
+        exits = model.exit_prob
+        if isinstance(self.exit_prob if model.timed else None, PerStep):
+            exits = exits if isinstance(self._marked(model.kernel), PerStep) else None
+        return self._marked(model.kernel.scaled(None if exits is None else 1 - exits))
 
     @property
-    def rewards(self) -> Array:
+    def rewards(self) -> Any:
         """−inf where the action is forbidden, and 0 in terminal states."""
         model = self._arrays
         if model.terminal is None:
-            return model.rewards
-        return jnp.where(model.terminal[..., None], 0, model.rewards)
+            return self._marked(model.rewards)
+        return self._marked(jnp.where(model.terminal[..., None], 0, model.rewards))
 
     @property
-    def action_mask(self) -> Array:
-        return self.rewards > -jnp.inf
+    def action_mask(self) -> Any:
+        return jax.tree.map(lambda rewards: rewards > -jnp.inf, self.rewards)
 
     @property
     def terminal(self) -> Array:
         return self._or(self._arrays.terminal, False, 1)
 
     @property
-    def exit_prob(self) -> Array:
+    def terminal_value(self) -> Array:
+        return self._or(self._arrays.terminal_value, 0.0, 1)
+
+    @property
+    def exit_prob(self) -> Any:
         return self._or(self._arrays.exit_prob, 0.0, 2)
 
     @property
@@ -244,15 +276,24 @@ class MDP:
     @property
     def initial(self) -> Array:
         if self._arrays.initial is not None:
-            return self._arrays.initial
+            return self._marked(self._arrays.initial)
         live = (~self.terminal | self.terminal.all(-1, keepdims=True)).astype(self.dtype)
         return live / live.sum(-1, keepdims=True)
 
-    def _or(self, given: Array | None, default: float | bool, core: int) -> Array:
+    def _or(self, given: Array | None, default: float | bool, core: int) -> Any:
         if given is not None:
-            return given
-        shape = (1,) * self.discount.ndim + (self.num_states, self.num_actions)[:core]
+            return self._marked(given)
+        shape = (1,) * self._arrays.rank + (self.num_states, self.num_actions)[:core]
         return jnp.full(shape, default, bool if default is False else self.dtype)
+
+    def _marked(self, field: Any) -> Any:
+        """A field as `PerStep` if it changes with time, and otherwise without a time axis."""
+        rank = self._arrays.rank
+        if not self._arrays.timed:
+            return field
+        if any(x.shape[rank] > 1 for x in jax.tree.leaves(field)):
+            return PerStep(field)
+        return jax.tree.map(lambda x: x.squeeze(rank), field)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -288,7 +329,7 @@ batching.register_vmappable(_SharingMDP, int, int, _enter_vmap, _leave_vmap, Non
 
 def from_model_arrays(model: ModelArrays, names: Names) -> MDP:
     """The `MDP` that is kept in this form."""
-    shapes = {x.shape[: model.discount.ndim] for x in jax.tree.leaves(model)}
+    shapes = {x.shape[: model.rank] for x in jax.tree.leaves(model)}
     return (MDP if len(shapes) == 1 else _SharingMDP).tree_unflatten(names, (model,))
 
 
@@ -316,10 +357,18 @@ def _labels(kind: str, names: Iterable[str] | None, size: int) -> tuple[str, ...
     return names
 
 
-def _spread_weights(weights: AnyArray, pairs: Shape) -> AnyArray:
-    weights = pad_rank(weights, max(weights.ndim, 2))
-    if any(n not in (1, full) for n, full in zip(weights.shape[-2:], pairs, strict=True)):
-        raise ValueError(
-            f"action_weights must broadcast to [..., {pairs[0]}, {pairs[1]}], got {weights.shape}"
-        )
-    return namespace(weights).broadcast_to(weights, weights.shape[:-2] + pairs)
+def _named(
+    model: ModelArrays,
+    given: dict[str, Any],
+    state_names: Iterable[str] | None,
+    action_names: Iterable[str] | None,
+) -> MDP:
+    """The `MDP` with these arrays, which remembers the entries of its arguments that it ignores."""
+    states, actions = model.rewards.shape[-2:]
+    names = _labels("state", state_names, states), _labels("action", action_names, actions)
+    mdp = from_model_arrays(model, names)
+    hidden = HIDDEN if any(given[name] is not None for name in HIDING) else ("action_mask",)
+    own = lambda x: x if isinstance(x, jax.Array) else copy.deepcopy(x)  # noqa: E731
+    leaves = lambda x: isinstance(x, list | tuple)  # noqa: E731
+    mdp._given.update(jax.tree.map(own, {name: given[name] for name in hidden}, is_leaf=leaves))
+    return mdp

@@ -74,7 +74,6 @@ def checked_policy(mdp: MDP, policy: ArrayLike, timed: bool = True) -> tuple[Any
             f"with a horizon, the policy's axis before the states is time, and must have length "
             f"{mdp.horizon} or 1; got shape {policy.shape}"
         )
-    ended = None if ended is None else ended[..., None, :]
-    return probabilities(
-        checks, policy, allowed[..., None, :, :], ended, mdp.dtype, 3
-    ), checks.valid
+    if not model.timed:
+        allowed, ended = allowed[..., None, :, :], None if ended is None else ended[..., None, :]
+    return probabilities(checks, policy, allowed, ended, mdp.dtype, 3), checks.valid

@@ -38,7 +38,7 @@ class Greedy(Certified):
     """A result with a policy, which is derived from Q − V so that an offset cannot blur it."""
 
     _advantage: Array  # [..., S, A]: Q − V, finite or −inf even in a failed lane
-    _alpha: Array  # [...]; NaN in a lane whose value is NaN
+    _alpha: Array  # [...], perhaps with axes for time and state; NaN in a lane whose value is NaN
     _log_weights: Array | None
     _regulariser: Regulariser
 
@@ -85,7 +85,7 @@ class Solution(Greedy):
 
     @property
     def q(self) -> Array:
-        """`[..., S, A]` action values: −inf where forbidden, 0 in terminal states."""
+        """`[..., S, A]` action values: −inf where forbidden, and the value in terminal states."""
         return self.value[..., None] + self._advantage
 
 
@@ -134,7 +134,7 @@ def _masked(result: R, numbers: tuple[str, ...], strict: bool) -> R:
         failed = ~result.converged & (result.status != PRECISION_LIMIT)
     changes = {name: spoil(getattr(result, name), failed) for name in numbers}
     if isinstance(result, Greedy):
-        changes["_alpha"] = jnp.where(failed, jnp.nan, result._alpha)
+        changes["_alpha"] = jnp.where(per_entry(failed, result._alpha), jnp.nan, result._alpha)
     changes["error_bound"] = jnp.where(failed, jnp.inf, result.error_bound)
     return type(result)(**{**vars(result), **changes})
 

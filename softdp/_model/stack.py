@@ -15,7 +15,8 @@ from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays, refuse_sharded
 from softdp._transitions.base import Format
 
-_OPTIONAL = ("exit_prob", "terminal", "log_weights", "initial", "final_value")
+_OPTIONAL = ("exit_prob", "terminal", "log_weights", "initial", "final_value", "terminal_value")
+_BY_STATE = {"state_discount": "discount", "state_one_minus_discount": "one_minus_discount"}
 
 
 def stack(mdps: Iterable[MDP]) -> MDP:
@@ -37,13 +38,19 @@ def stack(mdps: Iterable[MDP]) -> MDP:
             raise ValueError(
                 f"mdps[{i}] has (S, A, horizon, batch) = {size}, but mdps[0] has {sizes[0]}"
             )
-    used = [name for name in _OPTIONAL if any(getattr(p, name) is not None for p in models)]
+    if any(model.timed for model in models):
+        models = [model.with_time() for model in models]
+    used = [
+        name
+        for name in (*_OPTIONAL, *_BY_STATE)
+        if any(getattr(p, name) is not None for p in models)
+    ]
     dtype = float_type(*(model.rewards for model in models))
-    kernels = _alike([_in_precision(model, dtype) for model in models], len(mdps[0].batch_shape))
+    kernels = _alike([_in_precision(model, dtype) for model in models], models[0].discount.ndim)
     criteria = tuple(sorted({name for model in models for name in model.criteria}))
     models = [
-        dataclasses.replace(_filled(mdp, used), kernel=kernel, criteria=criteria)
-        for mdp, kernel in zip(mdps, kernels, strict=True)
+        dataclasses.replace(_filled(model, used), kernel=kernel, criteria=criteria)
+        for model, kernel in zip(models, kernels, strict=True)
     ]
     needed = len(mdps) * sum(x.nbytes for x in jax.tree.leaves(models[0]))
     require_memory(
@@ -66,15 +73,17 @@ def _in_precision(model: ModelArrays, dtype: np.dtype) -> Format:
     return model.kernel.normalised(model.rewards.shape[-2], model.rewards.shape[-1], dtype)[0]
 
 
-def _filled(mdp: MDP, used: list[str]) -> ModelArrays:
+def _filled(model: ModelArrays, used: list[str]) -> ModelArrays:
     """The arrays of a model, with defaults in place of the optional ones that others have."""
-    model = arrays_of(mdp)
-    defaults: dict[str, Any] = {
-        name: jnp.log(mdp.action_weights) if name == "log_weights" else getattr(mdp, name)
-        for name in used
-        if getattr(model, name) is None
-    }
-    return dataclasses.replace(model, **defaults)
+    mdp = from_model_arrays(dataclasses.replace(model, timed=False), (None, None))
+
+    def default(name: str) -> Any:
+        if name in _BY_STATE:
+            return jnp.repeat(getattr(model, _BY_STATE[name])[..., None], mdp.num_states, -1)
+        return jnp.log(mdp.action_weights) if name == "log_weights" else getattr(mdp, name)
+
+    missing = (name for name in used if getattr(model, name) is None)
+    return dataclasses.replace(model, **{name: default(name) for name in missing})
 
 
 def _alike(kernels: list[Format], rank: int) -> list[Format]:

@@ -1,13 +1,10 @@
 """Validation takes the arguments of `MDP` to the form in which a model is kept."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softdp._backend.batching import batch_of, raise_rank
-from softdp._core.arrays import AnyArray, concrete, namespace, pad_rank, to_device, where, widen
+from softdp._core.arrays import AnyArray, concrete, is_traced, namespace, where, widen
 from softdp._core.checks import Checks, row_tolerance, rows_with
 from softdp._core.derivatives import repair
 from softdp._core.precision import precision
@@ -17,11 +14,39 @@ from softdp._transitions.rows import Rows
 
 
 def checked_discounts(
-    checks: Checks, discount: AnyArray, dtype: np.dtype
-) -> tuple[AnyArray, AnyArray]:
+    checks: Checks, arrays: dict[str, AnyArray], dtype: np.dtype
+) -> dict[str, AnyArray | None]:
+    """The fields that hold the discount, from `discount` or `state_discount`."""
+    by_state = "state_discount" in arrays
+    discount = arrays["state_discount" if by_state else "discount"]
     wide = discount.dtype if discount.dtype == np.float64 else dtype
-    discount = checks.within("discount", widen(discount, wide), 0, 1, "in [0, 1]", 0)
-    return discount, 1 - discount
+    discount = checks.within("discount", widen(discount, wide), 0, 1, "in [0, 1]", by_state)
+    largest = discount.max(-1) if by_state else discount
+    return {
+        "discount": largest,
+        "one_minus_discount": 1 - largest,
+        "state_discount": discount if by_state else None,
+        "state_one_minus_discount": 1 - discount if by_state else None,
+    }
+
+
+def _refuse_lost_prizes(checks: Checks, rewards: AnyArray, terminal: AnyArray) -> None:
+    """Rewards that belong to states, and differ between terminal ones, were meant as prizes."""
+    if is_traced(rewards, terminal):
+        return
+    xp = namespace(rewards, terminal)
+    finite = xp.isfinite(rewards)
+    high, low = (
+        xp.where(finite, rewards, -np.inf).max(-1),
+        xp.where(finite, rewards, np.inf).min(-1),
+    )
+    by_state = (high <= low).all(-1, keepdims=True)
+    least = xp.where(terminal, low, np.inf).min(-1, keepdims=True)
+    problem = (
+        "is {}, which differs from that of another terminal state, but a terminal state earns no "
+        "reward. Pass such prizes as terminal_value, or terminal_value=0 * terminal to drop them"
+    )
+    checks.refuse("rewards", by_state & terminal & (high > least), high, problem, 1)
 
 
 def checked_rewards(
@@ -42,7 +67,9 @@ def checked_rewards(
     return where(allowed, repair(rewards, bad, 0.0), where(stand_in, 0.0, -np.inf))
 
 
-def _exits(checks: Checks, rows: Rows, given: AnyArray | None, live: AnyArray) -> AnyArray | None:
+def _exits(
+    checks: Checks, rows: Rows, given: AnyArray | None, live: AnyArray, conditional: bool
+) -> AnyArray | None:
     """Check the rows that are in use, and give the chance of ending in each."""
     for name, bad, values, problem in rows.faults:
         broken = rows_with(bad) & live
@@ -57,34 +84,49 @@ def _exits(checks: Checks, rows: Rows, given: AnyArray | None, live: AnyArray) -
         checks.refuse("exit_prob", bad, given, "is {}; it must be in [0, 1]", 2)
         target, exits = "1 - exit_prob", where(given >= 0, where(given > 1, 1.0, given), 0.0)
     bad = live & ~(abs(rows.mass - 1 + (0 if exits is None else exits)) <= slack)
+    if conditional:  # a row may be that of the successor, given that the episode goes on
+        bad = bad & ~(abs(rows.mass - 1) <= slack)
     checks.refuse("transitions", bad, rows.mass, f"sums to {{}}, not {target}", 2)
     return None if exits is None else where(rows.mass > 0, exits, 1.0)
 
 
 def validated(
-    transitions: Format, arrays: dict[str, AnyArray], dtype: np.dtype, horizon: int | None
+    transitions: Format,
+    arrays: dict[str, AnyArray],
+    dtype: np.dtype,
+    horizon: int | None,
+    conditional: bool,
 ) -> ModelArrays:
+    """A model whose arrays are still on the host, and have only their own batch axes."""
     checks = Checks()
-    discount, one_minus_discount = checked_discounts(checks, arrays["discount"], dtype)
-    terminal = log_weights = initial = final_value = None
+    discounts = checked_discounts(checks, arrays, dtype)
+    terminal = log_weights = initial = final_value = terminal_value = None
     allowed: AnyArray = np.array(True)
     if "action_mask" in arrays:
         allowed = checks.flags("action_mask", arrays["action_mask"], 2)
     if "terminal" in arrays:
         terminal = checks.flags("terminal", arrays["terminal"], 1)
         allowed = allowed & ~terminal[..., None]
+        if "terminal_value" in arrays:
+            prizes = where(terminal, arrays["terminal_value"], 0)
+            terminal_value = checks.finite("terminal_value", prizes, dtype, 1)
+        else:
+            _refuse_lost_prizes(checks, arrays["rewards"], terminal)
     if "action_weights" in arrays:
         weights = widen(arrays["action_weights"], dtype)
         bad = allowed & ~((weights >= 0) & (weights < np.inf))
         checks.refuse("action_weights", bad, weights, "is {}; it must be finite and >= 0", 2)
         weights = repair(weights, bad, 1.0)
         allowed = allowed & (weights > 0)
-        log_weights = namespace(weights, allowed).log(where(allowed, weights, 1.0))
+        usable = weights > 0 if terminal is None else (weights > 0) & ~terminal[..., None]
+        log_weights = namespace(weights, usable).log(
+            where(usable & (weights < np.inf), weights, 1.0)
+        )
     rewards = checked_rewards(checks, arrays["rewards"], allowed, terminal, dtype)
 
     kernel, rows = transitions.normalised(rewards.shape[-2], rewards.shape[-1], dtype)
     exits = widen(arrays["exit_prob"], dtype) if "exit_prob" in arrays else None
-    exits = _exits(checks, rows, exits, allowed & (arrays["rewards"] != -np.inf))
+    exits = _exits(checks, rows, exits, allowed & (arrays["rewards"] != -np.inf), conditional)
     if terminal is not None:
         exits = where(
             terminal[..., None], 1.0, np.zeros(rewards.shape[-1]) if exits is None else exits
@@ -100,36 +142,16 @@ def validated(
         checks.refuse("final_value", bad, final_value, problem, 1)
         final_value = repair(final_value, bad, 0.0)
 
-    leaves = (
-        kernel, rewards, discount, one_minus_discount, rows.roundings * 1.0,
-        np.array(precision(dtype).roundoff), checks.valid,
-        exits, terminal, log_weights, initial, final_value,
-    )  # fmt: skip
+    leaves = discounts | {
+        "kernel": kernel, "rewards": rewards, "roundings": rows.roundings * 1.0,
+        "roundoff": np.array(precision(dtype).roundoff), "valid": checks.valid, "exit_prob": exits,
+        "terminal": terminal, "log_weights": log_weights, "initial": initial,
+        "final_value": final_value, "terminal_value": terminal_value,
+    }  # fmt: skip
+    criteria = criteria_for(discounts["one_minus_discount"], horizon)  # type: ignore[arg-type]
     cast = jax.tree.map(lambda x: _cast(x, dtype), leaves)
-    return ModelArrays(*cast, horizon=horizon, criteria=criteria_for(one_minus_discount, horizon))  # type: ignore[misc]
+    return ModelArrays(**cast, horizon=horizon, criteria=criteria)
 
 
 def _cast(x: AnyArray, dtype: np.dtype) -> AnyArray:
     return x.astype(dtype, copy=False) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-
-_CORE_AXES = {
-    "rewards": 2, "exit_prob": 2, "log_weights": 2, "terminal": 1, "initial": 1, "final_value": 1,
-    "discount": 0, "one_minus_discount": 0, "roundings": 0, "roundoff": 0, "valid": 0,
-}  # fmt: skip
-
-
-def on_device(model: ModelArrays, rank: int, kernel_rank: int) -> ModelArrays:
-    """Give every leaf `rank` batch axes, and put it on the device."""
-    padded = {
-        name: pad_rank(x, rank + core)
-        for name, core in _CORE_AXES.items()
-        if (x := getattr(model, name)) is not None
-    }
-    kernel = raise_rank(model.kernel, rank - kernel_rank)
-    # This lets `lax.map` and `lax.scan` run over a batch that was built with one discount.
-    lanes = np.broadcast_shapes(batch_of(kernel, rank), padded["rewards"].shape[:rank])
-    for name in (name for name, core in _CORE_AXES.items() if core == 0):
-        x = padded[name]
-        padded[name] = namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, lanes))
-    return jax.tree.map(to_device, dataclasses.replace(model, kernel=kernel, **padded))

@@ -29,6 +29,7 @@ T = TypeVar("T")
 # Roundings in a backup, from the analysis in docs/mathematics.md.
 VALUE_ROUNDINGS, RESIDUAL_ROUNDINGS, UNDERFLOWS = 6, 10, 16
 TYPICAL_ROUNDINGS = 4  # what they add up to in practice
+CONVERTED_ROUNDOFF = 2  # turning a state's discount into a chance of ending doubles those of a leak
 
 
 class Centred(NamedTuple):
@@ -89,16 +90,22 @@ class BellmanOperator(NamedTuple):
     exit_prob: Array | None  # [S, A]
     terminal: Array | None  # [S]
     log_weights: Array | None  # [S, A]
-    alpha: Array
+    alpha: Array  # if each state has its own, the largest
     leaks: Leaks
     largest_bonus: Array  # bounds |H|
     roundoff: Array  # of the model's numbers
     value_roundings: Array  # the residual is off by this many roundings of max|rest|,
     fixed_error: Array  # and by this much more
     held: Array | None = None  # [S]: states in which the episode ends too; see `refinement`
+    state_alpha: Array | None = None  # [S or 1]
+    later: "BellmanOperator | None" = (
+        None  # the leaves that change with time, which is their first axis
+    )
 
     @staticmethod
-    def of(model: ModelArrays, alpha: Array, regulariser: Regulariser) -> "BellmanOperator":
+    def of(
+        model: ModelArrays, alpha: Array, regulariser: Regulariser, state_alpha: Array | None = None
+    ) -> "BellmanOperator":
         """The operator of a batch of models, with as many batch axes as `alpha` has."""
         weight = (
             0.0
@@ -106,17 +113,49 @@ class BellmanOperator(NamedTuple):
             else jnp.abs(lax.stop_gradient(model.log_weights)).max((-2, -1))
         )
         bonus, roundings = regulariser.bounds(model.rewards.shape[-1], weight)
-        # The value comes from the exact 1 − γ, and the derivative from γ.
-        moved = model.discount - lax.stop_gradient(model.discount)
-        one_minus_discount = lax.stop_gradient(model.one_minus_discount) - moved
+        discount, rewards, exits, roundoff = (
+            model.discount,
+            model.rewards,
+            model.exit_prob,
+            model.roundoff,
+        )
+        one_minus_discount = _complement(discount, model.one_minus_discount)
+        if model.state_discount is not None:  # a lower discount is a chance of ending
+            discount, one_minus_discount = lax.stop_gradient((discount, model.one_minus_discount))
+            discount = jnp.where(discount > 0, discount, 1 / 2)  # any will do, if all are 0
+            least = one_minus_discount = jnp.where(model.discount > 0, one_minus_discount, 1 / 2)
+            own = _complement(model.state_discount, model.state_one_minus_discount)
+            lower = ((own - least[..., None]) / (1 - least[..., None]))[..., None]
+            exits = (
+                lower + np.zeros(rewards.shape[-1], lower.dtype)
+                if exits is None
+                else exits + (1 - exits) * lower
+            )
+            roundoff = CONVERTED_ROUNDOFF * roundoff
+        if model.terminal_value is not None:
+            rewards = rewards + model.terminal_value[..., None]
         underflow = UNDERFLOWS * jnp.finfo(alpha.dtype).tiny
         return BellmanOperator(
-            model.kernel, regulariser, model.rewards, model.discount, one_minus_discount,
-            model.exit_prob, model.terminal, model.log_weights, alpha,
-            leak_range(one_minus_discount, model.exit_prob, model.rewards),
-            pad_rank(jnp.asarray(bonus, alpha.dtype), alpha.ndim), model.roundoff,
-            model.roundings + VALUE_ROUNDINGS, model.roundoff * alpha * roundings + underflow,
+            model.kernel, regulariser, rewards, discount, one_minus_discount,
+            exits, model.terminal, model.log_weights, alpha,
+            leak_range(one_minus_discount, exits, rewards),
+            pad_rank(jnp.asarray(bonus, alpha.dtype), alpha.ndim), roundoff,
+            model.roundings + VALUE_ROUNDINGS, roundoff * alpha * roundings + underflow,
+            state_alpha=state_alpha,
         )  # fmt: skip
+
+    def over_time(self) -> "BellmanOperator":
+        """If the last batch axis is time: the first step's operator, with the others `later`."""
+        axis = self.alpha.ndim - 1
+        first = jax.tree.map(lambda x: lax.index_in_dim(x, 0, axis, keepdims=False), self)
+        return first._replace(later=jax.tree.map(lambda x: x if x.shape[axis] > 1 else None, self))
+
+    def at(self, now: "BellmanOperator | None") -> "BellmanOperator":
+        """The operator of one step, given that step's slice of `later`."""
+        if now is None:
+            return self
+        chosen = lambda new, old: old if new is None else new  # noqa: E731
+        return jax.tree.map(chosen, now, self._replace(later=None), is_leaf=lambda x: x is None)
 
     def by_lane(self, function: Callable[..., T], *arrays: Array | None) -> T:
         """Apply a function of one block to a batch, as if each lane were a block."""
@@ -144,6 +183,25 @@ class BellmanOperator(NamedTuple):
         """`[L]`, `[S, L]` or `[S, A, L]` zeros. In a block, `alpha` has all L lanes."""
         xp = jnp if axes else np  # what is derived from NumPy's zeros never enters the program
         return xp.zeros(self.rewards.shape[:axes] + self.alpha.shape, self.alpha.dtype)
+
+    @property
+    def temperature(self) -> Array:
+        """α in a block, as it broadcasts against `[S, L]`."""
+        return self.alpha if self.state_alpha is None else self.state_alpha
+
+    @property
+    def pair_temperature(self) -> Array:
+        """The same against `[S, A, L]`."""
+        return self.alpha if self.state_alpha is None else self.state_alpha[:, None]
+
+    def batch_temperature(self) -> Array:
+        """α in a batch, as it broadcasts against `[..., S, A]`."""
+        return (self.alpha[..., None] if self.state_alpha is None else self.state_alpha)[..., None]
+
+    @property
+    def terminal_value(self) -> Array:
+        """`[S, L]`: what a state is worth if it is terminal, which its one action pays."""
+        return self.rewards[:, 0]
 
     @property
     def allowed(self) -> Array:
@@ -181,7 +239,7 @@ class BellmanOperator(NamedTuple):
 
     def maximum(self, q: Array) -> Array:
         """The regularised maximum over actions: `[S, A, L]` to `[S, L]`."""
-        return self.regulariser.value(q, self.alpha, self.log_weights, 1)
+        return self.regulariser.value(q, self.pair_temperature, self.log_weights, 1)
 
     def with_maximum(self, use: Callable[[Callable[[Array], Array]], Array]) -> Array:
         """`use(maximum)`, or the same with a plain maximum if every α is 0."""
@@ -233,11 +291,11 @@ class BellmanOperator(NamedTuple):
         def weights() -> Array:
             # XLA may compute an advantage twice and round it differently. Where α is too small to
             # hide that, the best ones are cut to one level, or no action might equal the maximum.
-            level = backup.residual - jnp.where(self.alpha > tie, -jnp.inf, tie)
+            level = backup.residual - jnp.where(self.temperature > tie, -jnp.inf, tie)
             advantage = jnp.minimum(backup.advantage, level[:, None])
-            return self.regulariser.policy(advantage, self.alpha, self.log_weights, 1) * (
-                1 - self.leak
-            )
+            return self.regulariser.policy(
+                advantage, self.pair_temperature, self.log_weights, 1
+            ) * (1 - self.leak)
 
         return Choice(len(self.alpha), ~anywhere(self.alpha > 0), action, weights)
 
@@ -257,12 +315,14 @@ class BellmanOperator(NamedTuple):
 
     def action_values(self, value: Array) -> Array:
         """Q for `[S, L]` values, none of which costs another state any accuracy."""
+        if self.terminal is not None:
+            value = jnp.where(self.terminal, self.terminal_value, value)
         lost = value == -jnp.inf
-        value = jnp.where(lost if self.terminal is None else lost | self.terminal, 0, value)
+        value = jnp.where(lost, 0, value)
         common = common_part(value)
         expected = self.kernel.expected_next_value(value - common) + common
         q = self.rewards + self.continuation * expected
-        return self.forbid_reaching(lost if self.terminal is None else lost & ~self.terminal, q)
+        return self.forbid_reaching(lost, q)
 
     def forbid_reaching(self, states: Array, q: Array) -> Array:
         """`q`, with −inf for the actions that may lead to one of these `[S, L]` states."""
@@ -277,19 +337,25 @@ class BellmanOperator(NamedTuple):
         )
 
     def finish(self, value: Array, advantage: Array, tie: Array) -> tuple[Array, Array]:
-        """Make the ties at α = 0 exact, and terminal states 0."""
-        tied = (self.alpha == 0) & (advantage > -tie)
+        """Make the ties at α = 0 exact, and the values of terminal states too."""
+        tied = (self.pair_temperature == 0) & (advantage > -tie)
         advantage = jnp.where(tied, advantage - lax.stop_gradient(advantage), advantage)
         advantage = jnp.where(advantage < jnp.inf, advantage, 0.0)  # if the lane overflowed
         if self.terminal is None:
             return value, advantage
-        return jnp.where(self.terminal, 0, value), jnp.where(self.terminal[:, None], 0, advantage)
+        value = jnp.where(self.terminal, self.terminal_value, value)
+        return value, jnp.where(self.terminal[:, None], 0, advantage)
 
 
 @jax.jit
 def _advantage(operator: BellmanOperator, value: Centred, expected: Array) -> Array:
     lost = operator.leak * (expected + value.offset)
     return (expected - value.rest[:, None]) + (operator.rewards - lost)
+
+
+def _complement(discount: Array, one_minus_discount: Array | None) -> Array:
+    """1 − γ, whose value comes from the exact one, and whose derivative comes from γ."""
+    return lax.stop_gradient(one_minus_discount) - (discount - lax.stop_gradient(discount))
 
 
 def leak_range(one_minus_discount: Array, exit_prob: Array | None, rewards: Array) -> Leaks:

@@ -94,22 +94,25 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     operator, settings = primals
     result, regulariser = fixed_point(plan, operator, settings), operator.regulariser
     value = jnp.where(jnp.isfinite(result.value), result.value, 0)
-    axis, alpha = value.ndim, operator.alpha[..., None, None]
+    axis, alpha = value.ndim, operator.batch_temperature()
     policy = regulariser.policy(result.advantage, alpha, operator.log_weights, axis)
     live = jnp.asarray(True if operator.terminal is None else ~operator.terminal)
 
     def bonus(own: BellmanOperator) -> Array:
-        return own.alpha[..., None] * regulariser.bonus(policy, own.log_weights, axis)
+        return own.batch_temperature()[..., 0] * regulariser.bonus(policy, own.log_weights, axis)
 
-    q = _tangent(
-        lambda own: own.by_lane(BellmanOperator.action_values, value), operator, tangents[0]
-    )
+    def action_values(own: BellmanOperator) -> Array:
+        return own._replace(terminal=None).by_lane(BellmanOperator.action_values, value)
+
+    q = _tangent(action_values, operator, tangents[0])
     # The greedy policy is a maximiser, so its own change does not move the backup.
-    push = jnp.where(live, (policy * q).sum(axis) + _tangent(bonus, operator, tangents[0]), 0)
+    push = jnp.where(
+        live, (policy * q).sum(axis) + _tangent(bonus, operator, tangents[0]), q[..., 0]
+    )
     sized = live & (result.gain is None)  # a bias has no size of its own
     sizes = jnp.where(sized, jnp.abs(value), jnp.abs(value).max(-1, keepdims=True))
     moved = jnp.where(
-        live, invert(plan, operator, policy, push, linear_accuracy(settings, sizes)), 0
+        live, invert(plan, operator, policy, push, linear_accuracy(settings, sizes)), push
     )
     advantage, gain = q + discounted_next_value(operator, moved) - moved[..., None], None
     if result.gain is not None:  # the bias is known up to a constant, and its mean carries the gain

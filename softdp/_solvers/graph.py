@@ -69,7 +69,9 @@ def lasting_actions(
         inside = state[0]
         scores = jnp.where(operator.leak + _chance_of(operator, ~inside) > 0, -jnp.inf, advantage)
         holds = inside & (operator.maximum(scores) >= -slack)
-        usable = holds[:, None] & (scores > jnp.where(operator.alpha > 0, -jnp.inf, -slack))
+        usable = holds[:, None] & (
+            scores > jnp.where(operator.pair_temperature > 0, -jnp.inf, -slack)
+        )
         kept = attractor(operator, usable, holds & targets)[0]
         return kept, usable, (kept != inside).any(0)
 

@@ -24,11 +24,19 @@ SLOW_LEAK = 0.5  # up to here a step keeps most of the future, so an offset is w
 
 
 def solve(
-    horizon: int, operator: BellmanOperator, settings: Settings, policy: Array | None
+    horizon: int, first: BellmanOperator, settings: Settings, policy: Array | None
 ) -> tuple[Result, Array]:
     """Optimal values, or those of a `[T or 1, S, A, L]` policy, and Q. Time is their first axis."""
-    zero, leaks, final = operator.zeros(), operator.leaks, settings.warm_start
-    roundoff, actions = precision(zero.dtype).roundoff, operator.rewards.shape[1]
+    zero, final, later, most_leak = (
+        first.zeros(),
+        settings.warm_start,
+        first.later,
+        first.leaks.most,
+    )
+    roundoff, actions = precision(zero.dtype).roundoff, first.rewards.shape[1]
+    if later is not None:  # a block has one kernel, which needs no axis for the lanes
+        later = later._replace(kernel=jax.tree.map(lambda x: x[..., 0], later.kernel))
+        most_leak = most_leak if later.leaks.most is None else later.leaks.most.max(0)
 
     @jax.custom_jvp
     def maximum(own: BellmanOperator, q: Array) -> Array:
@@ -39,11 +47,13 @@ def solve(
 
     def centred(offset: Array, rest: Array) -> Centred:
         """The offset is never larger than the smallest value, which it would otherwise blur."""
-        common = jnp.where(leaks.most <= SLOW_LEAK, common_part(offset + rest), 0)
+        common = jnp.where(most_leak <= SLOW_LEAK, common_part(offset + rest), 0)
         rest -= common - offset
         return Centred(common, rest, lax.stop_gradient(max_norm(rest)))
 
-    def step(state: tuple[Centred, Array, Array], time: Array) -> tuple[tuple, tuple]:
+    def step(state: tuple[Centred, Array, Array], inputs: tuple) -> tuple[tuple, tuple]:
+        time, operator = inputs[0], first.at(inputs[1])
+        leaks = operator.leaks
         after, lost, error = state  # `lost` marks the values of −inf
         expected = operator.kernel.expected_next_value(after.rest)
         slow = expected + (operator.rewards - operator.leak * (expected + after.offset))
@@ -59,7 +69,7 @@ def solve(
             size = max_norm(rest)
         else:
             rest = operator.regulariser.policy_value(
-                now, q, operator.alpha, operator.log_weights, 1
+                now, q, operator.pair_temperature, operator.log_weights, 1
             )
             size = (1 + actions / TYPICAL_ROUNDINGS) * max_norm(expectation(now, jnp.abs(q), 1))
 
@@ -74,10 +84,10 @@ def solve(
         bound = error + 2 * operator.roundoff * new.magnitude()
         return (new, lost, error), (value, advantage, after.offset + shown, bound)
 
-    values = operator.zeros(1) + (0 if final is None else final)
+    values = first.zeros(1) + (0 if final is None else final)
     last = centred(zero, jnp.where(values == -jnp.inf, 0, values))
-    state = last, values == -jnp.inf, lax.stop_gradient(3 * operator.roundoff * last.magnitude())
-    times = jnp.arange(horizon)
+    state = last, values == -jnp.inf, lax.stop_gradient(3 * first.roundoff * last.magnitude())
+    times = jnp.arange(horizon), later
     value, advantage, q, bounds = lax.scan(jax.checkpoint(step), state, times, reverse=True)[1]
     # The sum of the errors is itself rounded, a few times a step.
     bound = lax.stop_gradient(bounds.max(0)) * (1 + TYPICAL_ROUNDINGS * horizon * roundoff)

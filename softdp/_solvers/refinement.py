@@ -88,6 +88,8 @@ def refine(
         return Result(value, advantage, bound, *ending), settled, rewards, resolved
 
     terminal = False if operator.terminal is None else operator.terminal
+    if operator.terminal is not None:
+        start = start._replace(value=jnp.where(terminal, operator.terminal_value, start.value))
     rewards = jnp.broadcast_to(operator.rewards, start.advantage.shape)
     state = start, jnp.broadcast_to(terminal, start.value.shape), rewards, start.error_bound
     return loop(lambda state: state[0].status == RUNNING, body, state)[0]
@@ -110,7 +112,9 @@ def _shaped_rewards(operator: BellmanOperator, value: Array, settled: Array) -> 
     """
     change = operator.continuation * operator.kernel.expected_change(value)
     advantage = change + (operator.rewards - operator.leak * value[:, None])
-    nothing = 0.0 if operator.log_weights is None else -operator.alpha * operator.log_weights
+    nothing = (
+        0.0 if operator.log_weights is None else -operator.pair_temperature * operator.log_weights
+    )
     first = np.arange(advantage.shape[1])[:, None] == 0
     return jnp.where(
         settled[:, None], where(first, nothing, -np.inf).astype(value.dtype), advantage

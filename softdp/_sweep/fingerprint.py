@@ -9,6 +9,7 @@ Numbers offered later are rounded to the nearest counts of those parities. They 
 if each has moved by less than half a step, and another if any has moved by one and a half.
 """
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from jax import Array
 from scipy import sparse
 
 from softdp._api.steps import q_values
-from softdp._model.mdp import MDP, arrays_of
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._sweep.grid import Grid, untraced
 from softdp._transitions.base import Format
 from softdp._transitions.operator import Operator
@@ -71,16 +72,19 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
 
     shape = PROBES, grid.first.num_states
     probes = np.random.RandomState(0).uniform(-1, 1, shape).astype(grid.first.dtype)
-    for point in grid.points():
-        mdp = grid.model(point)
+    for mdp in (step for point in grid.points() for step in _steps(grid.model(point))):
+        model = arrays_of(mdp)
         public = jax.tree.map(np.asarray, untraced(_public(mdp, probes)))
         # 1 − γ holds the digits that a float32 γ has lost.
-        discount = [float(mdp.discount), float(arrays_of(mdp).one_minus_discount)]
+        discount = [float(model.discount), float(model.one_minus_discount)]
         outline = [public["live"].shape, mdp.horizon, mdp.state_names, mdp.action_names, discount]
         content.update(json.dumps(outline).encode())
         content.update(np.packbits(public["live"]).tobytes())
         for position in _positions(public):
             content.update(counts(position))
+        for extra in (model.terminal_value, model.state_discount, model.state_one_minus_discount):
+            if extra is not None and np.any(extra):
+                content.update(counts(_relative(np.asarray(extra), GIVEN_STEP)))
         is_table = not isinstance(transitions := mdp.transitions, Operator)
         logs = np.zeros(public["live"].size)
         if is_table:
@@ -89,6 +93,13 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
         tables.update(counts(_absolute(logs, LOG_STEP[mdp.dtype.name])))
     digests = {"content": content, "formats": formats, "tables": tables}
     return {name: digest.hexdigest() for name, digest in digests.items()}
+
+
+def _steps(mdp: MDP) -> Iterator[MDP]:
+    """The model, or if it changes with time, one that stands still for each of its steps."""
+    model = arrays_of(mdp)
+    for time in range(model.horizon or 1 if model.timed else 1):
+        yield from_model_arrays(model.at(time), (mdp.state_names, mdp.action_names))
 
 
 def same_models(ours: dict[str, str], theirs: dict[str, str]) -> bool:
@@ -102,7 +113,10 @@ def same_models(ours: dict[str, str], theirs: dict[str, str]) -> bool:
 def _public(mdp: MDP, probes: Array) -> dict[str, Array]:
     """What a user can see of a model, with 0 in the entries that the model ignores."""
     live = mdp.action_mask & ~mdp.terminal[:, None]  # so only a terminal state has no live action
-    bare = mdp.replace(rewards=jnp.zeros_like(mdp.rewards), discount=1.0)
+    unpaid = from_model_arrays(
+        dataclasses.replace(arrays_of(mdp), terminal_value=None), (None, None)
+    )
+    bare = unpaid.replace(rewards=jnp.zeros_like(mdp.rewards), discount=1.0)
     pairs = {
         "rewards": mdp.rewards,
         "exit_prob": mdp.exit_prob,

@@ -60,21 +60,30 @@ class Total:
 
     def judge(self, state: State[Notes], exactness: Array) -> tuple[Verdict, Notes]:
         operator, old, running = self.operator, state.notes, state.status == RUNNING
-        alpha, regulariser, log_weights = operator.alpha, operator.regulariser, operator.log_weights
+        alpha, regulariser, log_weights = (
+            operator.temperature,
+            operator.regulariser,
+            operator.log_weights,
+        )
         centred, _, best = state.backup
         value, advantage = centred.offset + centred.rest, state.backup.advantage
         advantage, eps = materialised(advantage), 2 * precision(value.dtype).roundoff
 
         def residual_of(policy: Array) -> Array:
-            own = regulariser.policy_value(policy, advantage, alpha, log_weights, 1)
+            own = regulariser.policy_value(
+                policy, advantage, operator.pair_temperature, log_weights, 1
+            )
             return jnp.where(total(policy, 1) > 0, own, -value)
 
         own, rests = residual_of(old.policy), self.restful & (-value > best)
         gain, error = jnp.where(rests, -value, best) - own, max_norm(own)
-        scale = centred.magnitude() + alpha
+        scale = centred.magnitude() + operator.alpha
         margin = MARGIN * (eps * scale + error)
-        soft = regulariser.policy(advantage, alpha, log_weights, 1)
-        greedy = jnp.where(alpha > 0, soft, graph.best_action(advantage)) * ~rests[:, None]
+        soft = regulariser.policy(advantage, operator.pair_temperature, log_weights, 1)
+        greedy = (
+            jnp.where(operator.pair_temperature > 0, soft, graph.best_action(advantage))
+            * ~rests[:, None]
+        )
         # A soft policy follows its values continuously, once they are those of a policy.
         follows = (alpha > margin) & (total(old.policy, 1) > 0) & (error <= eps**0.5 * scale)
         switch = running & ((gain > margin) | follows)
@@ -139,10 +148,12 @@ def _has_no_limit(operator: BellmanOperator, state: State[Notes], suspects: Arra
     negative value, so its rewards cancel. Above, it has a choice that the policy has all but given
     up: making that choice ever rarer earns ever more entropy.
     """
-    alpha, value, advantage = operator.alpha, state.backup.value, state.backup.advantage
-    slack = 2 * MARGIN * operator.rounding(value.magnitude() + alpha, operator.zeros())
-    policy = operator.regulariser.policy(advantage, alpha, operator.log_weights, 1)
-    given_up = (operator.allowed & (alpha * policy <= slack)).any(1)
+    alpha, value, advantage = operator.temperature, state.backup.value, state.backup.advantage
+    slack = 2 * MARGIN * operator.rounding(value.magnitude() + operator.alpha, operator.zeros())
+    policy = operator.regulariser.policy(
+        advantage, operator.pair_temperature, operator.log_weights, 1
+    )
+    given_up = (operator.allowed & (operator.pair_temperature * policy <= slack)).any(1)
     has_choice = total(operator.allowed.astype(np.int32), 1) > 1
     negative = (value.offset + value.rest < -slack) & (state.status == CONVERGED)
     targets = suspects & jnp.where(alpha > 0, has_choice & given_up, negative)
@@ -180,7 +191,7 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, method: 
         # The action known to end wins its ties, by a margin that `policy` does not notice.
         taken = jnp.where((largest(policy, 1) == 0)[:, None], resting_action, policy > 0)
         ranked = jnp.where(taken, 0, jnp.minimum(advantage, -2 * jnp.finfo(zero.dtype).tiny))
-        advantage = jnp.where(own.alpha == 0, ranked, advantage)
+        advantage = jnp.where(own.pair_temperature == 0, ranked, advantage)
         if tol is not None:  # a bound that is proved settles every state
             resolved = jnp.where(unproved | scales.corrects, resolved, 0)
         return Result(value, advantage, bound, state.iterations, status), resolved
