@@ -1,6 +1,7 @@
 """`solve_average` maximises the long-run reward per step."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,10 +69,11 @@ def solve_average(
 @jax.jit
 def _solve_average(model: ModelArrays, options: Options) -> AverageSolution:
     zero = jnp.zeros_like(model.discount)
-    undiscounted = dict.fromkeys(DISCOUNTS) | {"discount": zero + 1, "one_minus_discount": zero}
+    undiscounted: dict[str, Any] = dict.fromkeys(DISCOUNTS)
+    undiscounted |= {"discount": zero + 1, "one_minus_discount": zero}
     endless = dataclasses.replace(
         model, exit_prob=None, terminal=None, terminal_value=None, **undiscounted
-    )  # type: ignore[arg-type]
+    )
     operator, settings = task(endless, options)
     result = fixed_point(Plan("auto", ("average",)), operator, settings)
     assert result.gain is not None

@@ -182,10 +182,10 @@ class MDP:
                 checks.refuse(name, wanted & ~mask, mask, words, 2)
         return jnp.asarray(checks.valid).all()
 
-    def at_step(self, time: ArrayLike) -> "MDP":
+    def at_step(self, time: int | Array) -> "MDP":
         """The model without a horizon that has this step's arrays, for `backup` and `q_values`."""
         model = self._arrays
-        if not is_traced(time) and not 0 <= operator.index(time) < (model.horizon or np.inf):  # type: ignore[arg-type]
+        if not is_traced(time) and not 0 <= operator.index(time) < (model.horizon or np.inf):
             raise ValueError(
                 f"time must be from 0 to below the horizon, {model.horizon}; got {time}"
             )

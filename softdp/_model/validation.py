@@ -77,7 +77,7 @@ def _exits(
             checks.refuse(name, broken, values, problem, 2)
         elif known.any():
             checks.refuse(name, bad & live[..., None], values, problem, 3)
-    slack = row_tolerance(rows.terms)[..., None, None]
+    slack: AnyArray = row_tolerance(rows.terms)[..., None, None]
     target, exits = "1", None
     if given is not None:
         bad = live & ~((given >= -slack) & (given <= 1 + slack))

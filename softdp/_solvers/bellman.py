@@ -124,6 +124,7 @@ class BellmanOperator(NamedTuple):
             discount, one_minus_discount = lax.stop_gradient((discount, model.one_minus_discount))
             discount = jnp.where(discount > 0, discount, 1 / 2)  # any will do, if all are 0
             least = one_minus_discount = jnp.where(model.discount > 0, one_minus_discount, 1 / 2)
+            assert model.state_one_minus_discount is not None
             own = _complement(model.state_discount, model.state_one_minus_discount)
             lower = ((own - least[..., None]) / (1 - least[..., None]))[..., None]
             exits = (
@@ -353,7 +354,7 @@ def _advantage(operator: BellmanOperator, value: Centred, expected: Array) -> Ar
     return (expected - value.rest[:, None]) + (operator.rewards - lost)
 
 
-def _complement(discount: Array, one_minus_discount: Array | None) -> Array:
+def _complement(discount: Array, one_minus_discount: Array) -> Array:
     """1 − γ, whose value comes from the exact one, and whose derivative comes from γ."""
     return lax.stop_gradient(one_minus_discount) - (discount - lax.stop_gradient(discount))
 
