@@ -17,6 +17,7 @@ SETTINGS = [Setting(1.1, 101), Setting(0.65, 102), Setting(1.45, 103)]  # nothin
 VARIED = ["engine", "sweeps", "policies", "gradients"]
 SUITES = [
     *VARIED,
+    "undiscounted",
     "scale",
     "continuous",
     "large",

@@ -10,7 +10,6 @@ from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, floors, lane_options, policy_options, task
-from softdp._api.solve import derivative_is_in_doubt, require_ending
 from softdp._api.steps import blank_terminal
 from softdp._backend.batching import raise_rank
 from softdp._backend.kernels import total
@@ -80,10 +79,8 @@ def evaluate(
     """
     model = arrays_of(mdp)
     policy, options = policy_options(mdp, policy, alpha, tol=tol, max_iter=max_iter)
-    result = report(_evaluate(model, policy, options), ("value", "q", "returns", "entropy"), strict)
-    if strict and derivative_is_in_doubt(model, result.value, result):
-        require_ending(model, options, jnp.asarray(policy))
-    return result
+    numbers = "value", "q", "returns", "entropy"
+    return report(_evaluate(model, policy, options), numbers, strict, model.exit_prob is None)
 
 
 @lenient

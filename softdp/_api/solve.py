@@ -3,20 +3,16 @@
 import functools
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, lane_options, task, temperatures
-from softdp._core.arrays import concrete, lenient
-from softdp._core.checks import first_index, subscript
-from softdp._core.status import ConvergenceError
+from softdp._core.arrays import lenient
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
-from softdp._model.results import Certified, Solution, report
+from softdp._model.results import Solution, report
 from softdp._regularisers.shannon import Shannon
 from softdp._solvers import engine
-from softdp._solvers.derivative import fixed_point, invert, linear_accuracy
+from softdp._solvers.derivative import fixed_point
 from softdp._solvers.task import Plan
 
 
@@ -55,10 +51,7 @@ def solve(
         raise ValueError(f"method must be one of {listed}, got {method!r}")
     model = arrays_of(mdp)
     options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter, init=init)
-    solution = report(solve_arrays(method, model, options), ("value",), strict)
-    if strict and derivative_is_in_doubt(model, solution.value, solution):
-        require_ending(model, options, solution.policy)
-    return solution
+    return report(solve_arrays(method, model, options), ("value",), strict, model.exit_prob is None)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -74,29 +67,3 @@ def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
     alpha = temperatures(options, result.status, model.horizon is not None)
     certified = result.error_bound, result.iterations, result.status
     return Solution(*certified, result.advantage, alpha, log_weights, Shannon(), result.value)
-
-
-def derivative_is_in_doubt(model: ModelArrays, value: Array, result: Certified) -> bool:
-    """Whether this is an un-jitted derivative at γ = 1, whose failure can still be raised."""
-    differentiated = isinstance(value, jax.core.Tracer) and concrete(result.status) is not None
-    return differentiated and "total" in model.criteria
-
-
-def require_ending(model: ModelArrays, options: Options, policy: Array) -> None:
-    """Raise if the policy may never end, because its values then have no derivative."""
-    endless = concrete(_is_endless(*jax.lax.stop_gradient((model, options, policy))))
-    if endless is not None and endless.any():
-        lane = subscript("lane", first_index(endless, endless.shape)) + ": " if endless.ndim else ""
-        raise ConvergenceError(
-            f"{lane}the values have no derivative, because at discount 1 the policy may never end. "
-            "If a goal absorbs, mark it as terminal."
-        )
-
-
-@jax.jit
-def _is_endless(model: ModelArrays, options: Options, policy: Array) -> Array:
-    operator, settings = task(model, options)
-    steps = jnp.ones(policy.shape[:-1], policy.dtype)
-    accuracy = linear_accuracy(settings, steps)
-    lifetime = invert(Plan("auto", model.criteria), operator, policy, steps, accuracy)
-    return jnp.isnan(lifetime).any(-1) & (operator.one_minus_discount == 0)

@@ -104,3 +104,28 @@ def in_full_precision(function: Callable[[], T]) -> T:
 def product(matrix: AnyArray, vectors: AnyArray) -> Array:
     """A matrix product in full precision."""
     return in_full_precision(lambda: jnp.matmul(matrix, vectors))
+
+
+def entry(array: Array, index: Array) -> Array:
+    """`array[index]` in a `scalar_loop`, for an index that is not negative."""
+    return lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
+
+
+def with_entry(array: Array, index: Array, value: Array) -> Array:
+    """The array with one entry changed, in a `scalar_loop`."""
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def scalar_loop(count: AnyArray, step: Callable[[Array, T], T], state: T) -> T:
+    """A loop over single numbers, for a CPU.
+
+    XLA compiles a loop into one kernel if its body touches under a kilobyte. A step then takes a
+    few nanoseconds. It would take a hundred times longer if it were widened to many lanes.
+    """
+    return lax.fori_loop(np.int32(0), count, step, state)
+
+
+def from_host(function: Callable[..., T], like: object, *arguments: AnyArray) -> T:
+    """Call a NumPy function of integers and flags, whose results have the shapes of `like`."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+    return jax.pure_callback(function, shapes, *arguments, vmap_method="sequential")

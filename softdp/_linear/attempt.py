@@ -5,6 +5,7 @@ then turns to BiCGSTAB, and factorises once the iterations have cost as much as 
 here checks the answer.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from softdp._core.arrays import Shape, namespace
 from softdp._core.loops import select, when
 from softdp._linear import krylov
 from softdp._linear.direct import direct_solver, first_price
-from softdp._linear.system import Request, System
+from softdp._linear.system import Prepared, Request, System
 from softdp._transitions.base import Kernel
 
 FEW_SWEEPS = 16  # every attempt gets this many, and BiCGSTAB needs more to beat them
@@ -63,17 +64,21 @@ def sweep_cost(system: System, rhs: Array) -> Array | float:
 
 def attempt(system: System, rhs: Array, goal: Array, wanted: Array, effort: Effort) -> Attempt:
     """Try to shrink the residual of `rhs[S, L]` by the factor `goal`, in the wanted lanes."""
-    if (prepared := system.solvers.prepared) is None:
+    if not system.solvers.prepared:
         return _iterate(system, rhs, goal, wanted, effort)
 
-    def direct(old: Attempt) -> Attempt:
-        x = prepared.solve(system, system.project(rhs), wanted)
-        spent = effort.spent + wanted * prepared.price(system, len(rhs)).astype(rhs.dtype)
-        solved = ~wanted | jnp.isfinite(max_norm(x))
-        return Attempt(jnp.where(wanted, x, 0), old.ratio, solved, effort._replace(spent=spent))
+    def using(prepared: Prepared, old: Attempt) -> Attempt:
+        left = ~old.finished
+        x = prepared.solve(system, system.project(rhs), goal, left)
+        spent = effort.spent + left * prepared.price(system, len(rhs)).astype(rhs.dtype)
+        new = Attempt(x, old.ratio, jnp.isfinite(max_norm(x)), effort._replace(spent=spent))
+        return select(left, new, old)
 
-    untried = Attempt(jnp.zeros_like(rhs), jnp.zeros_like(rhs[0]), ~wanted, effort)
-    first = when(prepared.suits(system), direct, untried)
+    first = Attempt(jnp.zeros_like(rhs), jnp.zeros_like(rhs[0]), ~wanted, effort)
+    for prepared in system.solvers.prepared:
+        first = when(
+            prepared.suits(system) & ~first.finished, functools.partial(using, prepared), first
+        )
     left = ~first.finished
     return when(
         left, lambda old: select(left, _iterate(system, rhs, goal, left, effort), old), first

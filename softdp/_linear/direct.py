@@ -19,7 +19,7 @@ from softdp._backend.profile import profile
 from softdp._core.loops import select, when
 from softdp._core.memory import free_memory
 from softdp._linear import banded
-from softdp._linear.system import Request, System, system_matrix
+from softdp._linear.system import Request, Solvers, System, system_matrix
 from softdp._transitions.base import Kernel
 
 Direct = Callable[[Request], tuple[Array, Array]]  # gives x, NaN if declined, and the price
@@ -35,6 +35,11 @@ def dense_price(kernel: Kernel, states: int) -> float:
 def is_sparse(kernel: Kernel, states: int) -> bool:
     """Whether a sparse direct solver may be quicker than a dense one."""
     return kernel.entries is not None and states >= profile().sparse_from
+
+
+def is_on_host(kernel: Kernel, states: int, solvers: Solvers) -> bool:
+    """Whether a program may ask the host about this kernel's graph."""
+    return is_sparse(kernel, states) and solvers.callbacks and profile().host is not None
 
 
 def first_price(kernel: Kernel, states: int, sharing: int) -> Array | float:

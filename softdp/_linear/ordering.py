@@ -5,16 +5,15 @@ a few hubs. Each round removes states that are not neighbours, and that have few
 predecessor and a successor than their neighbours do (Markowitz's rule).
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from softdp._core.arrays import AnyArray
+from softdp._core.cache import remembered
 
 STEPS_PER_STATE = 48  # with more, an iterative or a supernodal solver is quicker
 FILL_PER_STATE = 16  # off-diagonal entries of the factors, which those steps can hardly exceed
-CACHED = 4  # patterns: those of two models, and their transposes
 
 
 class Ordering(NamedTuple):
@@ -29,14 +28,10 @@ class Ordering(NamedTuple):
     length: AnyArray  # the steps in use, or −1 if they would be too many
 
 
-def order(states: int, rows: np.ndarray, columns: np.ndarray) -> Ordering:
-    """The elimination for entries at these int32 places, which may repeat."""
-    return _cached(states, np.asarray(rows).tobytes(), np.asarray(columns).tobytes())
-
-
-@functools.lru_cache(CACHED)
-def _cached(states: int, *pattern: bytes) -> Ordering:
-    rows, columns = (np.frombuffer(x, np.int32).astype(np.int64) for x in pattern)
+@remembered
+def order(size: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Ordering:
+    """The elimination of this many states, for entries at these places, which may repeat."""
+    states, rows, columns = int(size), rows.astype(np.int64), columns.astype(np.int64)
     graph = _Graph(states)
     slots, room = graph.link(rows, columns), np.zeros((states * STEPS_PER_STATE, 4), np.int32)
     forward, backward, count = [room[:0]], [], 0

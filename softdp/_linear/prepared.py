@@ -13,11 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.kernels import product, scatter_add, take, unfused
+from softdp._backend.kernels import (
+    entry,
+    from_host,
+    product,
+    scalar_loop,
+    scatter_add,
+    take,
+    unfused,
+    with_entry,
+)
 from softdp._backend.profile import profile
 from softdp._core.loops import anywhere
 from softdp._linear import banded, ordering
-from softdp._linear.direct import dense_price, is_sparse
+from softdp._linear.direct import dense_price
 from softdp._linear.ordering import FILL_PER_STATE, STEPS_PER_STATE, Ordering
 from softdp._linear.system import System, raised_diagonal, system_matrix
 from softdp._transitions.base import Kernel
@@ -39,10 +48,8 @@ class Ordered:
     def of(
         kernel: Kernel, shape: tuple[int, ...], lanes: int, leak: Array, transposed: bool
     ) -> "Ordered | None":
-        """For lanes with `(S, A)` pairs and these least leaks, if the format allows it."""
+        """For lanes with `(S, A)` pairs and these least leaks, unless the rows are too long."""
         states, actions = shape
-        if not is_sparse(kernel, states) or profile().host is None:
-            return None
         assert kernel.entries is not None
         entries = jax.eval_shape(kernel.entries)[0].size
         if entries > MOST_ENTRIES * states:
@@ -63,9 +70,7 @@ class Ordered:
             rows = jnp.asarray(pairs) // actions
             ends = rows, jnp.where(probs > 0, successors, rows)
             order = functools.partial(ordering.order, states)
-            return jax.pure_callback(
-                order, shapes, *ends[:: -1 if transposed else 1], vmap_method="sequential"
-            )
+            return from_host(order, shapes, *ends[:: -1 if transposed else 1])
 
         reach = 2 * math.sqrt(states) if lanes >= MANY_LANES else banded.BAND
         precise = leak.dtype == np.float64 or leak.min() > LEAST_LEAK * jnp.finfo(leak.dtype).eps
@@ -80,7 +85,7 @@ class Ordered:
     def price(self, system: System, states: int) -> Array:
         return profile().costs.scalar_step * (self.plan.slots.size + jnp.asarray(self.plan.length))
 
-    def solve(self, system: System, rhs: Array, wanted: Array) -> Array:
+    def solve(self, system: System, rhs: Array, goal: Array, wanted: Array) -> Array:
         assert system.kernel.entries is not None
         pairs, _, probs = system.kernel.entries()
         states, lanes = rhs.shape
@@ -102,21 +107,11 @@ class Ordered:
 
 @jax.custom_batching.sequential_vmap
 def _run(plan: Ordering, x: Array) -> Array:
-    """Carry out the steps.
-
-    XLA compiles a loop into one kernel if its body touches under a kilobyte. This one then takes
-    2 ns a step, and would take a hundred times longer if it were widened to many lanes.
-    """
-
-    def at(array: Array, i: Array) -> Array:
-        return lax.dynamic_slice_in_dim(array, i, 1, allow_negative_indices=False)
-
     def step(i: Array, x: Array) -> Array:
-        d, a, b, p = jnp.unstack(at(jnp.asarray(plan.steps), i)[0])
-        new = at(x, d) - at(x, a) * at(x, b) / at(x, p)
-        return lax.dynamic_update_slice_in_dim(x, new, d, 0, allow_negative_indices=False)
+        d, a, b, p = jnp.unstack(entry(jnp.asarray(plan.steps), i))
+        return with_entry(x, d, entry(x, d) - entry(x, a) * entry(x, b) / entry(x, p))
 
-    return lax.fori_loop(np.int32(0), plan.length, step, x)
+    return scalar_loop(plan.length, step, x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,5 +142,5 @@ class Inverted:
     def price(self, system: System, states: int) -> Array:
         return jnp.asarray(states**2 * profile().costs.dense_entry_in_block)
 
-    def solve(self, system: System, rhs: Array, wanted: Array) -> Array:
+    def solve(self, system: System, rhs: Array, goal: Array, wanted: Array) -> Array:
         return product(self.inverse.T if system.transposed else self.inverse, rhs)

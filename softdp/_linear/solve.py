@@ -29,9 +29,17 @@ class Checked(NamedTuple):
 
 
 def solve(
-    system: System, rhs: Array, leak: Array, accuracy: Array | float, wanted: Array, effort: Effort
+    system: System,
+    rhs: Array,
+    leak: Array,
+    accuracy: Array | float,
+    wanted: Array,
+    effort: Effort,
+    enough: Array | None = None,
 ) -> Checked:
     """Solve for `rhs[S, L]`, to a relative error of `accuracy` or to the level of rounding.
+
+    A residual below `enough` passes too.
 
     `leak` is the least row sum of I − G in each lane. Where a deflated lane has none, the system is
     that of the long-run average: (I − G)x + mean(x) = rhs.
@@ -56,9 +64,11 @@ def solve(
         residual = rhs - system.apply(x)
         size, length = system.norm(system.project(residual)), system.norm(x)
         target = jnp.maximum(accuracy * leak * length, noise * (length + given))
+        target = target if enough is None else jnp.maximum(target, enough)
         stalled = finished & (size > last / 2)
         # Where nothing leaks the system may be singular, and a huge x then excuses any residual.
         plausible = (leak > 0) | (size <= given / STALLED)
+        plausible = plausible if enough is None else plausible | (size <= enough)
         passed = (size <= jnp.where(stalled, STALLED, 1) * target) & plausible & wanted
         active &= (size > target) & ~stalled & (effort.spent < most)
         goal = jnp.minimum(jnp.maximum(target, accuracy * leak * given) / size / 2, LOOSEST_GOAL)

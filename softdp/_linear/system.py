@@ -15,7 +15,7 @@ DEFLATED_SHIFT = 1e-10
 
 
 class Prepared(Protocol):
-    """A direct solver whose expensive part was done once, for a whole group of lanes."""
+    """A solver whose expensive part was done once, for a whole group of lanes."""
 
     def suits(self, system: "System") -> Array:
         """Whether it can solve this block."""
@@ -23,8 +23,8 @@ class Prepared(Protocol):
     def price(self, system: "System", states: int) -> Array:
         """Its cost for one lane, in the units of `Kernel.cost`."""
 
-    def solve(self, system: "System", rhs: Array, wanted: Array) -> Array:
-        """The `[S, L]` solutions, at least in the wanted lanes."""
+    def solve(self, system: "System", rhs: Array, goal: Array, wanted: Array) -> Array:
+        """The `[S, L]` solutions, in the wanted lanes. One that misses its goal is NaN."""
 
 
 class Solvers(NamedTuple):
@@ -32,7 +32,7 @@ class Solvers(NamedTuple):
 
     eliminates: bool  # Gaussian elimination alone, which compiles far less than the others
     callbacks: bool  # a sparse factorisation may call back to the host
-    prepared: Prepared | None = None  # the engine adds this for each group
+    prepared: tuple[Prepared, ...] = ()  # the engine adds these for each group
 
 
 class System:

@@ -34,7 +34,7 @@ def built(given: dict[str, Any], horizon: int | None, conditional: bool = False)
     dtype = float_type(arrays["rewards"], *transitions.floats())
     conditional |= "exit_prob" in per_step and "transitions" not in per_step
     with np.errstate(invalid="ignore", over="ignore"):
-        model = validated(transitions, arrays, dtype, horizon, conditional)
+        model = validated(transitions, arrays, dtype, horizon, conditional, bool(per_step))
     rank, timed = len(common_batch(**batches)), bool(per_step)
     padded = {
         name: pad_rank(x, rank + timed + core)

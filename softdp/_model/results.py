@@ -112,8 +112,11 @@ def _mode(
     return jnp.where(jnp.isnan(alpha[..., 0]), -1, jnp.argmax(advantage, -1))
 
 
-def report(result: R, numbers: tuple[str, ...], strict: bool) -> R:
-    """Apply the failure table: raise if the verdict is known, else put NaN into `numbers`."""
+def report(result: R, numbers: tuple[str, ...], strict: bool, endless: bool = False) -> R:
+    """Apply the failure table: raise if the verdict is known, else put NaN into `numbers`.
+
+    `endless` says that the model has neither exits nor terminal states.
+    """
     status = concrete(result.status)
     if status is None:
         return _masked(result, numbers, bool(strict))
@@ -123,7 +126,7 @@ def report(result: R, numbers: tuple[str, ...], strict: bool) -> R:
         lane = subscript("mdp", first_index(invalid, status.shape))
         raise ValueError(f"{lane} has invalid values. Build it outside jit and vmap to see which.")
     if strict:
-        raise ConvergenceError(_explanation(result, status), result)
+        raise ConvergenceError(_explanation(result, status, endless), result)
     return result
 
 
@@ -139,7 +142,24 @@ def _masked(result: R, numbers: tuple[str, ...], strict: bool) -> R:
     return type(result)(**{**vars(result), **changes})
 
 
-def _explanation(result: Certified, status: np.ndarray) -> str:
+def _divergence(result: Certified, index: tuple[int, ...], endless: bool) -> str:
+    """Why a lane has diverged. A solver marks the states to blame with +inf."""
+    value = np.asarray(concrete(getattr(result, "value", result.error_bound)))[index]
+    if value.ndim != 1 or not (value == np.inf).any() or np.isnan(value).any():
+        return f"the values diverge: there is no solution that is finite in {value.dtype}"
+    soft = isinstance(result, Greedy) and (np.asarray(concrete(result._alpha))[index] > 0).any()
+    cause = "gains reward, or whose rewards cancel"
+    if soft:
+        cause += (
+            ", or that earns entropy without limit, as a free loop with a choice does at any α > 0"
+        )
+    remedy = "Use a discount below 1, or give the loop a cost"
+    if endless:
+        remedy = "This model never ends: use a discount below 1, or softdp.solve_average"
+    return f"the values diverge: state {value.argmax()} can stay in a loop that {cause}. {remedy}"
+
+
+def _explanation(result: Certified, status: np.ndarray, endless: bool) -> str:
     index = first_index(status != 0, status.shape)
     bounds, backups = (np.asarray(concrete(x)) for x in (result.error_bound, result.iterations))
     reachable = 2 * bounds.max(where=status == Status.PRECISION_LIMIT, initial=0)
@@ -151,9 +171,7 @@ def _explanation(result: Certified, status: np.ndarray) -> str:
     cause = {
         Status.MAX_ITER: f"no convergence in {backups[index]} backups; the error bound is "
         f"{bounds[index]:.3g}. Raise max_iter, or pass strict=False to get the last iterate",
-        Status.DIVERGED: f"the values diverge: there is no solution that is finite in "
-        f"{bounds.dtype}. At discount 1, some loop gains reward or entropy, cannot be left, or "
-        "has rewards that cancel",
+        Status.DIVERGED: _divergence(result, index, endless),
         Status.PRECISION_LIMIT: f"tol is below what {bounds.dtype} can certify for this model. "
         f"The reachable tolerance is {reachable:.2g}; ask for that, or {remedy}",
         Status.MULTICHAIN: "the long-run reward differs between states (the model is multichain), "

@@ -96,6 +96,7 @@ def validated(
     dtype: np.dtype,
     horizon: int | None,
     conditional: bool,
+    timed: bool,
 ) -> ModelArrays:
     """A model whose arrays are still on the host, and have only their own batch axes."""
     checks = Checks()
@@ -118,10 +119,8 @@ def validated(
         checks.refuse("action_weights", bad, weights, "is {}; it must be finite and >= 0", 2)
         weights = repair(weights, bad, 1.0)
         allowed = allowed & (weights > 0)
-        usable = weights > 0 if terminal is None else (weights > 0) & ~terminal[..., None]
-        log_weights = namespace(weights, usable).log(
-            where(usable & (weights < np.inf), weights, 1.0)
-        )
+        usable = allowed.any(-3, keepdims=True) if timed and allowed.ndim > 2 else allowed
+        log_weights = namespace(weights, usable).log(where(usable, weights, 1.0))
     rewards = checked_rewards(checks, arrays["rewards"], allowed, terminal, dtype)
 
     kernel, rows = transitions.normalised(rewards.shape[-2], rewards.shape[-1], dtype)

@@ -97,6 +97,7 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     axis, alpha = value.ndim, operator.batch_temperature()
     policy = regulariser.policy(result.advantage, alpha, operator.log_weights, axis)
     live = jnp.asarray(True if operator.terminal is None else ~operator.terminal)
+    stopped = operator._replace(held=result.resting)
 
     def bonus(own: BellmanOperator) -> Array:
         return own.batch_temperature()[..., 0] * regulariser.bonus(policy, own.log_weights, axis)
@@ -109,10 +110,12 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     push = jnp.where(
         live, (policy * q).sum(axis) + _tangent(bonus, operator, tangents[0]), q[..., 0]
     )
+    if result.resting is not None:  # what happens from there on has no derivative, and is left out
+        push, live = jnp.where(result.resting, 0, push), live & ~result.resting
     sized = live & (result.gain is None)  # a bias has no size of its own
     sizes = jnp.where(sized, jnp.abs(value), jnp.abs(value).max(-1, keepdims=True))
     moved = jnp.where(
-        live, invert(plan, operator, policy, push, linear_accuracy(settings, sizes)), push
+        live, invert(plan, stopped, policy, push, linear_accuracy(settings, sizes)), push
     )
     advantage, gain = q + discounted_next_value(operator, moved) - moved[..., None], None
     if result.gain is not None:  # the bias is known up to a constant, and its mean carries the gain

@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
     status: Array  # `RUNNING` if more is to be done
     equations: Callable[[], tuple[Choice, Array]]  # G and b of the Newton step (I − G)x = b
     certificate: Certificate | None = None  # if the criterion has one for every backup
-    goal: Array | None = None  # the slack of that certificate which would end the loop
+    goal: Array | None = None  # the slack of that certificate, or else the residual, that would do
 
 
 class Step(NamedTuple, Generic[Memory]):

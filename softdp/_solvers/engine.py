@@ -27,8 +27,7 @@ from softdp._solvers import horizon
 from softdp._solvers.bellman import BellmanOperator, Leaks
 from softdp._solvers.continuation import halving, turns
 from softdp._solvers.continuation.directions import directions_of
-from softdp._solvers.criteria import average, discounted
-from softdp._solvers.criteria import total as total_reward
+from softdp._solvers.criteria import average, discounted, undiscounted
 from softdp._solvers.methods.adaptive import Adaptive
 from softdp._solvers.methods.modified import ModifiedPolicyIteration
 from softdp._solvers.methods.policy_iteration import PolicyIteration
@@ -65,7 +64,8 @@ def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> R
     def under(criterion: str, wanted: Array) -> Result:
         start = Result.unsolved(operator, jnp.where(wanted, RUNNING, INVALID), spent)
         if criterion == "total":
-            return total_reward.solve(operator, settings, start, PolicyIteration(plan.solvers))
+            start = start.with_resting()
+            return undiscounted.solve(operator, settings, start, plan.solvers)
         if criterion == "average":
             return average.solve(operator, settings, start, _stages(plan, operator))
         contracts = plan.method == "value_iteration"
@@ -74,7 +74,7 @@ def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> R
     if len(plan.criteria) == 1:
         return under(plan.criteria[0], settings.valid)
     endless = settings.valid & (operator.one_minus_discount == 0)
-    result = under("discounted", settings.valid & ~endless)
+    result = under("discounted", settings.valid & ~endless).with_resting()
     return when(endless, lambda old: select(endless, under("total", endless), old), result)
 
 
@@ -112,7 +112,9 @@ def _fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
         sweeps_first = states > device.always_eliminate and work > device.free_elimination_work
         return plan._replace(solvers=Solvers(True, False), sweeps_first=sweeps_first)
     many = math.prod(batch_of(operator.kernel, rank)) >= device.lean_models
-    solvers = Solvers(False, callbacks=plan.method != "value_iteration")
+    solvers = Solvers(
+        False, callbacks=plan.method != "value_iteration" or plan.criteria == ("total",)
+    )
     return plan._replace(
         solvers=solvers, sweeps_first=many and operator.one_kernel().cost(1) < device.lean_backup
     )
@@ -135,7 +137,7 @@ def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
             return _on_block(functools.partial(_solve_block, plan))(kernel, fields)
 
         def solve_group(group: Group) -> Result:
-            ready = own._replace(solvers=prepared(own.solvers, group, bool(shared), many))
+            ready = own._replace(solvers=prepared(own, group, bool(shared), many))
             if not directions:
                 return group.run(functools.partial(solve_block, ready))
             order = halving if profile().node_lanes is None else turns
@@ -185,7 +187,7 @@ def solve_linear(
         many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
 
         def solve_group(group: Group) -> Array:
-            solvers = prepared(own.solvers, group, bool(shared), many, transposed)
+            solvers = prepared(own, group, bool(shared), many, transposed)
             return group.run(_on_block(functools.partial(solve_block, solvers)))
 
         return _map_groups(solve_group, *materialised((operator, others)), shared or None)

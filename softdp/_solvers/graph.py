@@ -1,15 +1,27 @@
 """At γ = 1 much depends on which states can end, or go on for ever. These searches find out.
 
-They only ever ask for expectations, so they work with every format. Sets of states are `[S, L]`
-flags, and sets of actions `[S, A, L]` flags.
+On the device they only ever ask for expectations, so they work with every format, but they take as
+many steps as the model is deep. On a CPU, a large sparse model is searched by the host instead.
+Sets of states are `[S, L]` flags, and sets of actions `[S, A, L]` flags.
 """
 
-import jax.numpy as jnp
-from jax import Array
+from collections.abc import Callable
+from typing import TypeVar
 
-from softdp._backend.kernels import first_true, largest, materialised
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from softdp._backend.kernels import first_true, from_host, largest, materialised, scatter_add, take
 from softdp._core.loops import loop
+from softdp._linear.direct import is_on_host
+from softdp._linear.gauss_seidel import pattern_of
+from softdp._linear.system import Solvers
 from softdp._solvers.bellman import BellmanOperator, one_hot
+
+T = TypeVar("T")
+
+SEARCH_STRIDES = 4  # a search is long, so it overshoots by a smaller share than a solver would
 
 
 def best_action(scores: Array) -> Array:
@@ -17,65 +29,119 @@ def best_action(scores: Array) -> Array:
     return one_hot(first_true(scores == largest(scores, 1)[:, None], 1), scores.shape[1])
 
 
-def _stride(operator: BellmanOperator) -> int:
-    """A search takes as many steps as the model is deep, so it overshoots by a smaller share."""
-    return 1 if operator.stride == 1 else 4 * operator.stride
+def by_component(labels: Array, values: Array) -> Array:
+    """For each state, the largest of the `[S, L]` values that share its label."""
+    labels, values = jnp.broadcast_arrays(labels, values)
+    lanes = np.arange(labels.shape[1], dtype=np.int32)
+    return take(jnp.full_like(values, values.min()).at[labels, lanes].max(values), (labels, lanes))
 
 
-def _chance_of(operator: BellmanOperator, states: Array) -> Array:
-    inside = states.astype(operator.alpha.dtype)
-    return operator.continuation * operator.kernel.expected_next_value(inside)
+class Graph:
+    """The possible moves of a block's model."""
 
+    def __init__(self, operator: BellmanOperator, solvers: Solvers) -> None:
+        self.operator = operator
+        self.stride = 1 if operator.stride == 1 else SEARCH_STRIDES * operator.stride
+        self.on_host = is_on_host(operator.kernel, len(operator.rewards), solvers)
+        self.pattern = pattern_of(operator.kernel) if self.on_host else ()
 
-def resting_places(operator: BellmanOperator, slack: Array) -> tuple[Array, Array]:
-    """The states that can go on for ever and lose at most `slack` a step, and actions that do."""
+    def _either(self, host: Callable[[], T], device: Callable[[], T]) -> T:
+        return lax.platform_dependent(cpu=host, default=device) if self.on_host else device()
 
-    def shrink(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        inside = state[0]
-        rewards = jnp.where(_chance_of(operator, ~inside) > 0, -jnp.inf, operator.rewards)
-        kept = inside & (operator.maximum(rewards) >= -slack)
-        return kept, best_action(rewards), (kept != inside).any(0)
+    def _until_still(self, change: Callable[[T], tuple[T, Array]], start: T) -> T:
+        """Repeat a change, which also says in which lanes it has changed anything."""
+        first = start, self.operator.zeros() == 0
+        return loop(lambda state: state[1], lambda state: change(state[0]), first, self.stride)[0]
 
-    start = operator.zeros(1) == 0, operator.zeros(2) > 0, operator.zeros() == 0
-    return loop(lambda state: state[2], shrink, start, _stride(operator))[:2]
+    def chance_of(self, states: Array) -> Array:
+        """`[S, A, L]`: that an action leads to one of these states."""
+        inside = states.astype(self.operator.alpha.dtype)
+        return self.operator.continuation * self.operator.kernel.expected_next_value(inside)
 
+    def avoiding(self, usable: Array, states: Array) -> Array:
+        """The usable actions that never lead to these states, nor to one left without any."""
 
-def attractor(
-    operator: BellmanOperator, usable: Array, targets: Array, last_resort: Array | bool = False
-) -> tuple[Array, Array]:
-    """The states from which usable actions can reach an exit or a target, and actions that do.
+        def shrink(old: Array) -> tuple[Array, Array]:
+            new = old & (self.chance_of(states | ~old.any(1)) == 0)
+            return new, (new != old).any((0, 1))
 
-    A state of `last_resort` becomes a target if it has no way to any other.
-    """
+        return self._until_still(shrink, usable & ~states[:, None])
 
-    def grow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        reached, policy, _ = state
-        chance = materialised(jnp.where(usable, operator.leak + _chance_of(operator, reached), 0))
-        new = ~reached & (largest(chance, 1) > 0)
-        policy = jnp.where(new[:, None], best_action(chance), policy)
-        new |= last_resort & ~reached & ~new.any(0)
-        return reached | new, policy, new.any(0)
+    def attractor(self, usable: Array, targets: Array) -> tuple[Array, Array]:
+        """The states from which usable actions reach an exit or a target, and actions that do."""
+        operator = self.operator
 
-    start = targets, operator.zeros(2) > 0, operator.zeros() == 0
-    return loop(lambda state: state[2], grow, start, _stride(operator))[:2]
+        def device() -> tuple[Array, Array]:
+            def grow(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+                reached, policy = state
+                chance = materialised(jnp.where(usable, operator.leak + self.chance_of(reached), 0))
+                new = ~reached & (largest(chance, 1) > 0)
+                return (
+                    reached | new,
+                    jnp.where(new[:, None], best_action(chance), policy),
+                ), new.any(0)
 
+            return self._until_still(grow, (targets, jnp.zeros_like(usable)))
 
-def lasting_actions(
-    operator: BellmanOperator, advantage: Array, slack: Array, targets: Array
-) -> Array:
-    """The actions of policies that lose at most `slack` a step, and meet targets for ever."""
+        def host() -> tuple[Array, Array]:
+            from softdp._linear import topology  # SciPy's graph module takes long to import
 
-    def shrink(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        inside = state[0]
-        scores = jnp.where(operator.leak + _chance_of(operator, ~inside) > 0, -jnp.inf, advantage)
-        holds = inside & (operator.maximum(scores) >= -slack)
-        usable = holds[:, None] & (
-            scores > jnp.where(operator.pair_temperature > 0, -jnp.inf, -slack)
-        )
-        kept = attractor(operator, usable, holds & targets)[0]
-        return kept, usable, (kept != inside).any(0)
+            assert operator.kernel.entries is not None
+            first = targets | (usable & (operator.leak > 0)).any(1)
+            rank = from_host(topology.ranks, first.astype(np.int32), *self.pattern, usable, first)
+            pairs, successors, probs = operator.kernel.entries()
+            closer = take(rank, successors) < take(rank, pairs // usable.shape[1])
+            flat = operator.zeros(2).reshape(-1, usable.shape[2])
+            progress = scatter_add(flat, pairs, probs[:, None] * closer).reshape(usable.shape)
+            chance = jnp.where(usable, operator.leak + operator.continuation * progress, 0)
+            reached = rank < len(rank)
+            return reached, best_action(materialised(chance)) & (reached & ~targets)[:, None]
 
-    wanted = targets.any(0)
-    return loop(lambda state: state[2], shrink, (wanted | targets, operator.zeros(2) > 0, wanted))[
-        1
-    ]
+        return self._either(host, device)
+
+    def end_components(self, usable: Array) -> tuple[Array, Array]:
+        """The usable actions that can be repeated for ever, and a label for each state.
+
+        States that those actions lead between share a label, the number of one of them. No usable
+        action may be an exit.
+        """
+        operator = self.operator
+        own = jnp.broadcast_to(jnp.arange(len(usable), dtype=np.int32)[:, None], usable[:, 0].shape)
+
+        def split(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            """Split each open set by who reaches its last state, and whom that state reaches."""
+            usable, labels, closed = state
+            usable = self.avoiding(usable, jnp.zeros_like(closed))
+            closed |= ~usable.any(1)
+            pivots = ~closed & (own == by_component(labels, jnp.where(closed, -1, own)))
+
+            def spread(old: Array) -> tuple[Array, Array]:
+                flow = (usable & old[:, None]).astype(operator.alpha.dtype)
+                new = old | (operator.kernel.inflow(flow) > 0)
+                return new, (new != old).any(0)
+
+            before, after = self.attractor(usable, pivots)[0], self._until_still(spread, pivots)
+            usable &= ~(before[:, None] & (self.chance_of(~before) > 0))
+            usable &= ~(~after[:, None] & (self.chance_of(after) > 0))
+            whole = ~by_component(labels, (usable != state[0]).any(1) & before & after)
+            # A set's label is its last state, so four sets from one get labels that are unused.
+            kind = 2 * before + after
+            last = [
+                by_component(labels, jnp.where(~closed & (kind == k), own, -1)) for k in range(4)
+            ]
+            labels = jnp.where(
+                closed, jnp.where(usable.any(1), labels, own), jnp.choose(kind, last, mode="clip")
+            )
+            return usable, labels, closed | (before & after & whole)
+
+        def device() -> tuple[Array, Array]:
+            start = usable, jnp.zeros_like(own), jnp.zeros(own.shape, bool)
+            internal, labels, _ = loop(lambda state: ~state[2], split, start)
+            return internal, jnp.where(internal.any(1), labels, own)
+
+        def host() -> tuple[Array, Array]:
+            from softdp._linear import topology
+
+            return from_host(topology.end_components, (usable, own), *self.pattern, usable)
+
+        return self._either(host, device)

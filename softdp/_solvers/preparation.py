@@ -1,4 +1,4 @@
-"""Before its blocks run, a group prepares the direct solver that all of them can use."""
+"""Before its blocks run, a group prepares the solvers that all of them can use."""
 
 import math
 
@@ -9,6 +9,9 @@ from softdp._backend.batching import batch_of
 from softdp._backend.blocks import Group
 from softdp._backend.kernels import product, unfused
 from softdp._core.arrays import Shape
+from softdp._core.loops import anywhere
+from softdp._linear.direct import is_on_host
+from softdp._linear.gauss_seidel import GaussSeidel
 from softdp._linear.prepared import MANY_LANES, Inverted, Ordered
 from softdp._linear.system import Solvers
 from softdp._solvers.bellman import BellmanOperator
@@ -31,24 +34,30 @@ def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
 
 
 def prepared(
-    solvers: Solvers, group: Group, shared: bool, many: bool, transposed: bool = False
+    plan: Plan, group: Group, shared: bool, many: bool, transposed: bool = False
 ) -> Solvers:
     """The solvers for a group, which may be one of `many`, and whose lanes may share a chain."""
+    solvers, operator = plan.solvers, group.fields[0]
     if shared:
         first = group.block(np.zeros(1, np.int32))[0]
         weights = first.continuation + jnp.zeros_like(first.rewards)
-        return solvers._replace(prepared=Inverted.of(group.kernel, weights, first.leaks.uniform))
+        return solvers._replace(prepared=(Inverted.of(group.kernel, weights, first.leaks.uniform),))
     # Many models may have as many patterns, and ordering one takes longer than solving it.
-    if not solvers.callbacks or group.kernels is not None or (many and group.size < MANY_LANES):
-        return solvers
-    operator = group.fields[0]
     shape, leak = operator.rewards.shape[-2:], operator.leaks.least
-    return solvers._replace(prepared=Ordered.of(group.kernel, shape, group.size, leak, transposed))
+    if group.kernels is not None or (many and group.size < MANY_LANES):
+        return solvers
+    if not is_on_host(group.kernel, shape[0], solvers):
+        return solvers
+    ready: list = [Ordered.of(group.kernel, shape, group.size, leak, transposed)]
+    if "total" in plan.criteria and not transposed:
+        ready.append(GaussSeidel.of(group.kernel, shape, anywhere(leak == 0)))
+    return solvers._replace(prepared=tuple(x for x in ready if x is not None))
 
 
 def started(solvers: Solvers, operator: BellmanOperator, settings: Settings) -> Settings:
     """With a shared inverse, the lanes of its chain start from their answers."""
-    if not isinstance(shared := solvers.prepared, Inverted):
+    shared = next((x for x in solvers.prepared if isinstance(x, Inverted)), None)
+    if shared is None:
         return settings
     x = unfused(product(shared.inverse, operator.rewards[:, 0]))
     x += jnp.where(shared.deflated, x.mean(0) / operator.leaks.least, 0)

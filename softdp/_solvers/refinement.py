@@ -72,6 +72,7 @@ def refine(
         kept = settled | ~running
         value = jnp.where(kept, old.value, scales.anchor + new.value)
         advantage = jnp.where(kept[:, None], old.advantage, new.advantage)
+        resting = select(kept, old.resting, new.resting)
         # The first pass proves the bound. A later one adds to it what it changes.
         first = running & ~scales.corrects
         bound = jnp.where(first, new.error_bound, old.error_bound + max_norm(value - old.value))
@@ -85,7 +86,7 @@ def refine(
             again, lambda _: _shaped_rewards(operator, anchor_of(value, settled), settled), rewards
         )
         ending = select(running, (new.iterations + again, status), (old.iterations, old.status))
-        return Result(value, advantage, bound, *ending), settled, rewards, resolved
+        return Result(value, advantage, bound, *ending, resting=resting), settled, rewards, resolved
 
     terminal = False if operator.terminal is None else operator.terminal
     if operator.terminal is not None:

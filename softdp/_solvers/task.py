@@ -49,6 +49,11 @@ class Result(NamedTuple):
     iterations: Array
     status: Array
     gain: Array | None = None  # for the long-run average
+    resting: Array | None = None  # [S]: at γ = 1, the states in which nothing more is collected
+
+    def with_resting(self) -> "Result":
+        """The same result of a block, in the form that γ = 1 needs."""
+        return self._replace(resting=jnp.zeros(self.value.shape, bool))
 
     @staticmethod
     def unsolved(operator: BellmanOperator, status: ArrayLike, spent: ArrayLike = 0) -> "Result":

@@ -103,7 +103,7 @@ def test_plain_npz(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"softdp_model": 2}, "upgrade"),
+        ({"softdp_model": 3}, "upgrade"),
         ({"terminals": [0, 1]}, "unknown arrays"),
         ({"rewards": None}, "no rewards"),
         ({"transitions": np.ones((2, 2, 2))}, "sums to 2"),

@@ -104,7 +104,9 @@ def test_an_ordered_elimination(name, transposed):
     ordered = Ordered.of(kernel, weights.shape[:2], MANY_LANES, jnp.ones(1), transposed)
     own = system(kernel, weights, transposed)
     assert ordered.suits(own)
-    assert_allclose(jax.jit(lambda: ordered.solve(own, rhs, jnp.ones(2, bool)))(), truth, atol=1e-8)
+    assert_allclose(
+        jax.jit(lambda: ordered.solve(own, rhs, 0, jnp.ones(2, bool)))(), truth, atol=1e-8
+    )
 
 
 def test_a_graph_that_fills_in_is_not_ordered():

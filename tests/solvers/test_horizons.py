@@ -83,7 +83,7 @@ def test_loops_that_pay_nothing():
 def test_absorbing_states_and_endless_costs():
     assert_allclose(softdp.solve(deterministic([[1], [1]], [[-3], [0]], 1).mdp()).value, [-3, 0])
     trapped = deterministic([[1], [1]], [[0], [-1]], 1).mdp()
-    assert softdp.solve(trapped, strict=False).status == Status.DIVERGED
+    assert softdp.solve(trapped).value.tolist() == [-np.inf, -np.inf]
     with pytest.raises(softdp.ConvergenceError, match="never end"):
         softdp.occupancy(trapped, [0, 0])
 
@@ -163,17 +163,15 @@ def test_a_free_loop_earns_entropy_without_limit(precision):
     assert_allclose(costly.value[:, 0], 1, atol=1e-4)
 
 
-def test_the_gradient_before_an_absorbing_goal_fails_loudly():
-    model = deterministic([[1], [1]], [[-3], [0]], 1)
+def test_the_gradient_is_the_occupancy_before_an_absorbing_goal():
+    model = deterministic([[1], [2], [2]], [[0], [-3], [0]], 1)
 
     def first(rewards, **options):
         return softdp.solve(softdp.MDP(model.P, rewards, 1, **options)).value[0]
 
-    with pytest.raises(softdp.ConvergenceError, match="mark it as terminal"):
-        jax.grad(first)(model.r)
-    with pytest.raises(softdp.ConvergenceError, match="mark it as terminal"):
-        jax.grad(lambda r: softdp.evaluate(softdp.MDP(model.P, r, 1), [0, 0]).value[0])(model.r)
-    assert_allclose(jax.grad(first)(model.r, terminal=[0, 1]), [[1], [0]])
+    given = jax.grad(lambda r: softdp.evaluate(softdp.MDP(model.P, r, 1), [0, 0, 0]).value[0])
+    slopes = jax.grad(first)(model.r), given(model.r), jax.grad(first)(model.r, terminal=[0, 0, 1])
+    assert_allclose(slopes, [[[1], [1], [0]]] * 3)
 
 
 def test_the_cap_covers_every_criterion():

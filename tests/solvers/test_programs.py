@@ -16,7 +16,7 @@ import softdp
 from softdp import problems
 from softdp._linear import prepared, sparse_lu
 from softdp._linear.ordering import Ordering
-from softdp._solvers.criteria import total
+from softdp._solvers.criteria import undiscounted
 
 
 def program(platform, function, *args):
@@ -146,8 +146,10 @@ def test_a_small_solve_is_a_small_program(form):
 
 def test_a_program_holds_only_what_can_run(monkeypatch):
     mdp, reached = random_model(0, 60).mdp(), []
-    solve_total = total.solve
-    monkeypatch.setattr(total, "solve", lambda *args: reached.append(1) or solve_total(*args))
+    solve_total = undiscounted.solve
+    monkeypatch.setattr(
+        undiscounted, "solve", lambda *args: reached.append(1) or solve_total(*args)
+    )
     plain = program("cpu", functools.partial(softdp.solve, method="value_iteration"), mdp)
     assert "getrf" in program("cpu", softdp.solve, mdp)
     assert "custom_call" not in plain and "dynamic_slice" not in plain and not reached

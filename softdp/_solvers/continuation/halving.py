@@ -63,7 +63,7 @@ def solve(
     group: Group[Fields], directions: Sequence[Direction], plan: Plan, solve_block: SolveBlock
 ) -> Result:
     """Solve a group whose axes are those of the directions."""
-    sweep, width = Sweep(group, directions), group.width
+    sweep, width = Sweep(group, directions, plan), group.width
     if any(direction.field for direction in directions):
         width = min(width, max(group.size // FEWEST_BLOCKS, NARROWEST))
     layout = schedule(sweep.shape, width)

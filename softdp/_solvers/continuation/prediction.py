@@ -33,7 +33,7 @@ SolveBlock = Callable[[Plan, Kernel, Fields], Result]
 class Sweep:
     """A group, laid out as a grid with one sorted axis for each direction."""
 
-    def __init__(self, group: Group[Fields], directions: Sequence[Direction]) -> None:
+    def __init__(self, group: Group[Fields], directions: Sequence[Direction], plan: Plan) -> None:
         self.shape = tuple(direction.size for direction in directions)
         self.by_index = any(direction.field is None for direction in directions)
         axes = [axis for direction in directions for axis in direction.axes]
@@ -52,7 +52,10 @@ class Sweep:
         self.order = order.ravel()  # from places in the grid to lanes
         self.coordinates = materialised(jnp.stack(coordinates))
         self.first = group.block(self.order[:1])
+        self.undiscounted = "total" in plan.criteria
         self.shapes = jax.eval_shape(lambda: Result.unsolved(self.first[0], INVALID))
+        if self.undiscounted:
+            self.shapes = jax.eval_shape(Result.with_resting, self.shapes)
 
     def predict(
         self, done: Result, lanes: Array, direction: AnyArray, around: Array, solved: Array
@@ -66,6 +69,8 @@ class Sweep:
         around, warm = materialised(jnp.where(weights != 0, around, nearest)), usable.any(0)
         terms = (weights[i, :, None] * take(done.value, around[i]) for i in range(len(around)))
         predicted = unfused(functools.reduce(lax.add, terms))
+        if self.undiscounted:  # a neighbour may have states that can only lose
+            predicted = jnp.where(jnp.isfinite(predicted), predicted, 0)
         if self.by_index:  # between unrelated lanes, a prediction is worse than a cold start
             states = predicted.shape[1]
             some = np.linspace(0, states - 1, min(SAMPLED_STATES, states)).astype(np.int32)

@@ -33,7 +33,7 @@ def solve(
     group: Group[Fields], directions: Sequence[Direction], plan: Plan, solve_block: SolveBlock
 ) -> Result:
     """Solve a group that has one direction. Flags here follow its sorted lanes."""
-    sweep, size = Sweep(group, directions), group.size
+    sweep, size = Sweep(group, directions, plan), group.size
     given = sweep.first[1]
     narrow = min(max(profile().node_lanes or 0, size // MOST_TURNS), group.width)
     cold = 0 if given.warm_start is None else given.warm_start

@@ -35,7 +35,8 @@ class PolicyIteration:
     ) -> Step:
         system, rhs = newton_system(operator, verdict, self.solvers)
         aim, running = precision(rhs.dtype).aim, state.status == RUNNING
+        enough = verdict.goal if verdict.certificate is None else None
         change, level, solved, memory = solve(
-            system, rhs, operator.leaks.least, aim, running, memory
+            system, rhs, operator.leaks.least, aim, running, memory, enough
         )
         return Step(change, level, solved.astype(rhs.dtype), None, memory)
