@@ -34,7 +34,7 @@ def converted(model: Any, query: str) -> tuple[softdp.MDP, int]:
 
     goal_formula = stormpy.parse_property(query.split("[F ")[1][:-1])
     reached = stormpy.model_checking(model, goal_formula)
-    goal = np.array([bool(reached.get_value(state)) for state in range(model.nr_states)])
+    goal = np.array([bool(reached[state]) for state in range(model.nr_states)])
     matrix, starts = model.transition_matrix, np.array(model.nondeterministic_choice_indices)
     entries = [(i, x.column, x.value()) for i in range(matrix.nr_rows) for x in matrix.get_row(i)]
     rows, columns, probs = map(np.array, zip(*entries, strict=True))
