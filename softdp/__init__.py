@@ -11,6 +11,9 @@ from softdp._api.solve import solve
 from softdp._api.steps import backup, q_values, soft_policy, soft_value
 from softdp._api.tune import Tuned, tune_alpha
 from softdp._build.arrays import from_arrays
+from softdp._build.environments.build import from_env
+from softdp._build.environments.gymnax import from_gymnax
+from softdp._build.environments.result import Explored
 from softdp._build.events import TupleSpace, from_events
 from softdp._build.gymnasium import from_gymnasium
 from softdp._build.shard import shard
@@ -49,6 +52,7 @@ __all__ = [
     "AverageSolution",
     "ConvergenceError",
     "Evaluation",
+    "Explored",
     "Gaussian",
     "GaussianMixture",
     "Operator",
@@ -68,8 +72,10 @@ __all__ = [
     "continuous",
     "evaluate",
     "from_arrays",
+    "from_env",
     "from_events",
     "from_gymnasium",
+    "from_gymnax",
     "irl",
     "load",
     "occupancy",

@@ -1,0 +1,1 @@
+"""Models from JAX environments, which are explored state by state."""

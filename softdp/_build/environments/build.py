@@ -1,0 +1,142 @@
+"""`from_env` explores an environment, samples what is random in it, and assembles its model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from softdp._build.assembly import from_outcomes
+from softdp._build.environments.dynamics import Dynamics
+from softdp._build.environments.explorer import Explorer, Tried
+from softdp._build.environments.result import Explored
+from softdp._build.environments.sampler import Sampler, Tally
+from softdp._build.environments.table import ABSENT, Table
+from softdp._build.environments.words import is_key
+from softdp._core.arrays import as_array, float_type
+from softdp._core.checks import Checks, count
+from softdp._model.validation import checked_discounts
+
+MAX_STATES = 250_000  # an endless environment reaches this within seconds
+SAMPLES = 2**10  # a probability then has a standard error of at most 0.016
+START_SAMPLES = 2**16  # there is only one start distribution, so it can be drawn far more often
+
+
+def from_env(
+    reset: Callable[[Array], Any],
+    step: Callable[[Array, Any, Array], tuple[Any, ArrayLike, ArrayLike]],
+    num_actions: int,
+    discount: ArrayLike,
+    *,
+    key: Array,
+    identify: Callable[[Any], Any] | None = None,
+    samples: int | None = None,
+    max_states: int = MAX_STATES,
+    horizon: int | None = None,
+) -> Explored:
+    """The model of a JAX environment, over the states that can be reached from its start.
+
+    A step that provably does not depend on its key is tried once. Every other one is sampled.
+
+    Args:
+        reset: `reset(key) -> state`, where a state is any pytree of arrays.
+        step: `step(key, state, action) -> (state, reward, done)`, for one state and one int32
+            action. The reward of the last step counts, and the state after it is ignored.
+        num_actions: the actions are 0 to `num_actions - 1`. A reward of −inf forbids one.
+        discount: `[...]`, in [0, 1].
+        key: the PRNG key for all draws.
+        identify: `identify(state)` returns the pytree that tells states apart, say all but a
+            clock. The first state found stands for all that share its identity.
+        samples: the draws of each random pair of a state and an action; by default 1,024.
+            A random `reset` is drawn as often, and at least 65,536 times.
+        max_states: the most states to accept.
+        horizon: the number of decisions, if finite.
+
+    Returns:
+        An `Explored`, with `mdp`, `states`, `index(state)`, `exact` and `standard_error()`.
+
+    Raises:
+        TooLargeError: beyond `max_states`. It names the fields that keep changing.
+        ValueError: if `step` returns something else, or if `identify` is seen to merge states
+            that act differently.
+    """
+    for name, function in (("reset", reset), ("step", step), ("identify", identify)):
+        if not callable(function) and (function is not None or name != "identify"):
+            raise TypeError(f"{name} must be a function, got {type(function).__name__}")
+    actions, max_states = count("num_actions", num_actions), count("max_states", max_states)
+    samples = SAMPLES if samples is None else count("samples", samples, least=2)
+    horizon = None if horizon is None else count("horizon", horizon)
+    checked_discounts(Checks(), as_array("discount", discount), float_type())
+    dynamics = Dynamics(reset, step, identify, checked_key(key))
+
+    # The search folds the numbers of pairs into the key, and those never come this high.
+    explorer = Explorer(dynamics, actions, max_states, key)
+    sampler = Sampler(explorer, jax.random.fold_in(key, np.uint32(2**32 - 1)))
+    starts, start_rows, exact_start = sampler.starts(max(samples, START_SAMPLES))
+    certain, random = _outcomes(explorer, sampler, samples)
+    if dynamics.hides_something:
+        sampler.check_merges(start_rows)
+
+    rows, every = explorer.rows(), _joined([certain, random])
+    size, width = len(rows), explorer.table.width
+    mdp = from_outcomes(
+        (size, actions),
+        every.pair // actions,
+        every.pair % actions,
+        every.successor,
+        every.share,
+        every.reward,
+        every.successor == ABSENT,
+        discount,
+        terminal=None,  # the agent acts in every one of these states, so each has its entropy
+        initial=np.bincount(starts, minlength=size) / len(starts),
+        horizon=horizon,
+    )
+    states, table = dynamics.encoding.unpack(rows), Table.holding(rows[:, :width], width, size)
+    return Explored(
+        mdp,
+        jax.device_put(states),
+        jax.device_put(table),
+        random,
+        dynamics.encoding,
+        exact_steps=not len(random.pair),
+        exact_start=exact_start,
+        samples=samples,
+        start_samples=len(starts),
+    )
+
+
+def checked_key(key: Any) -> Array:
+    """One concrete PRNG key, typed or raw."""
+    if isinstance(key, jax.core.Tracer):
+        raise ValueError("key is traced, but the number of states is not known inside jit or vmap")
+    if not hasattr(key, "dtype") or not (
+        key.ndim == 0 if is_key(key) else key.ndim == 1 and key.dtype == np.uint32
+    ):
+        raise ValueError(f"key must be one PRNG key, such as jax.random.key(0), got {key!r}")
+    return key
+
+
+def _outcomes(explorer: Explorer, sampler: Sampler, samples: int) -> tuple[Tally, Tally]:
+    """The outcomes of the certain pairs, and of the random ones.
+
+    One draw of each pair finds most states, so an endless environment is refused before much has
+    been sampled. Sampling may then find more.
+    """
+    certain: list[Tally] = []
+    random = [Tally(*[np.zeros(0, int)] * 2, *[np.zeros(0)] * 3)]
+    while parts := explorer.expand():
+        tried = Tried(*map(np.concatenate, zip(*parts, strict=True)))
+        pairs, sure = np.arange(explorer.tried - len(tried.reward), explorer.tried), tried.certain
+        ones = np.ones(sure.sum())
+        certain.append(
+            Tally(pairs[sure], tried.successor[sure], ones, tried.reward[sure], 0 * ones)
+        )
+        random.extend(sampler.tallies(pairs[~sure], samples))
+    return _joined(certain), _joined(random)
+
+
+def _joined(tallies: list[Tally]) -> Tally:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *tallies)
