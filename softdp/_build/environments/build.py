@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from softdp._build.assembly import from_outcomes
 from softdp._build.environments.dynamics import Dynamics
 from softdp._build.environments.explorer import Explorer, Tried
+from softdp._build.environments.merges import check_merges
 from softdp._build.environments.result import Explored
-from softdp._build.environments.sampler import Sampler, Tally
+from softdp._build.environments.sampler import Tally, draw_starts, draw_steps
 from softdp._build.environments.table import ABSENT, Table
 from softdp._build.environments.words import is_key
 from softdp._core.arrays import as_array, float_type
@@ -71,16 +72,14 @@ def from_env(
     checked_discounts(Checks(), as_array("discount", discount), float_type())
     dynamics = Dynamics(reset, step, identify, checked_key(key))
 
-    # The search folds the numbers of pairs into the key, and those never come this high.
     explorer = Explorer(dynamics, actions, max_states, key)
-    sampler = Sampler(explorer, jax.random.fold_in(key, np.uint32(2**32 - 1)))
-    starts, start_rows, exact_start = sampler.starts(max(samples, START_SAMPLES))
-    certain, random = _outcomes(explorer, sampler, samples)
+    starts, start_rows, exact_start = draw_starts(explorer, max(samples, START_SAMPLES))
+    certain, random = _outcomes(explorer, samples)
+    rows, every = explorer.rows, _joined([certain, random])  # the check may find more states
     if dynamics.hides_something:
-        sampler.check_merges(start_rows)
+        check_merges(explorer, start_rows)
 
-    rows, every = explorer.rows(), _joined([certain, random])
-    size, width = len(rows), explorer.table.width
+    size, width = len(rows), dynamics.encoding.identity.width
     mdp = from_outcomes(
         (size, actions),
         every.pair // actions,
@@ -119,7 +118,7 @@ def checked_key(key: Any) -> Array:
     return key
 
 
-def _outcomes(explorer: Explorer, sampler: Sampler, samples: int) -> tuple[Tally, Tally]:
+def _outcomes(explorer: Explorer, samples: int) -> tuple[Tally, Tally]:
     """The outcomes of the certain pairs, and of the random ones.
 
     One draw of each pair finds most states, so an endless environment is refused before much has
@@ -134,7 +133,7 @@ def _outcomes(explorer: Explorer, sampler: Sampler, samples: int) -> tuple[Tally
         certain.append(
             Tally(pairs[sure], tried.successor[sure], ones, tried.reward[sure], 0 * ones)
         )
-        random.extend(sampler.tallies(pairs[~sure], samples))
+        random.extend(draw_steps(explorer, pairs[~sure], samples))
     return _joined(certain), _joined(random)
 
 

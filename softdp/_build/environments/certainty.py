@@ -19,6 +19,7 @@ from softdp._build.environments.dependence import SIGN_READERS, all_uses, bare, 
 
 ERF_INV_LIMIT = 10.0  # above erf_inv of any float below 1, so that a normal draw is finite
 HIDDEN_RANDOMNESS = {"io_callback", "rng_uniform"}  # these can draw without a key
+UNSAFE = {"custom_linear_solve", "pure_callback", "scan", "while"}  # may hang or fail on bounds
 MOVES = {
     "broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "rev", "slice", "split",
     "squeeze", "stack", "stop_gradient", "transpose", "unstack",
@@ -91,8 +92,7 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
             _choose(index, [_range(x, aval) for x in case]) if _ordered(aval) else None
             for case, aval in zip(cases, outputs, strict=True)
         ]
-    # A loop might not end if it were run on bounds.
-    if name in ("while", "scan") or not all(map(_ordered, inputs + outputs)):
+    if name in UNSAFE or not all(map(_ordered, inputs + outputs)):
         return unknown
     ranges = [_range(x, aval) for x, aval in zip(operands, inputs, strict=True)]
     lows, highs = zip(*ranges, strict=True)

@@ -16,12 +16,13 @@ from softdp._build.environments.words import Layout, is_key
 ACTION = jax.ShapeDtypeStruct((), np.int32)
 
 
-class Outcome(NamedTuple):
-    """What one step gave."""
+class Outcomes(NamedTuple):
+    """What a batch of steps gave, and whether each would give the same with any other key."""
 
-    row: Array
-    reward: Array
-    done: Array
+    row: Any
+    reward: Any
+    done: Any
+    certain: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,42 +66,50 @@ class Dynamics:
             raise ValueError(f"{'identify' if identify else 'reset'} returned no numbers")
         naming = jax.make_jaxpr(identify or (lambda x: x))(state.example)
 
-        def observed(key: Array, state: Any, action: Array) -> Any:
+        def outcome(key: Array, state: Any, action: Array) -> Any:
             after, *rest = step(key, state, action)
-            return identify(after) if identify else after, rest
+            return after, rest, identify(after) if identify else after
 
-        program, size = jax.make_jaxpr(observed)(key, state.example, ACTION), len(state.leaves)
-        self.identifying = [True] * size
-        self._carried_keys, self._hidden = set[int](), list[int]()
-        for i, like in enumerate(state.leaves if identify else ()):
-            alone = [j == i for j in range(size)]
-            self.identifying[i] = any(reach(naming, alone).outputs)
-            effect = reach(program, [False, *alone, False])
-            if not self.identifying[i] and _holds_keys(like, effect):
-                self._carried_keys.add(i)
-            elif any(effect.outputs):
-                self._hidden.append(i)
+        program, size = jax.make_jaxpr(outcome)(key, state.example, ACTION), len(state.leaves)
+        alone = np.eye(size, dtype=bool).tolist()
+        effects = [reach(program, [False, *flags, False]) for flags in alone]
+        self.identifying = [any(reach(naming, flags).outputs) for flags in alone]
+        self._carried_keys = [
+            i
+            for i, like in enumerate(state.leaves)
+            if not self.identifying[i] and _holds_keys(like, effects[i])
+        ]
         returned = {id(x) for x in naming.jaxpr.outvars}
-        self._hidden = [i for i in self._hidden if id(naming.jaxpr.invars[i]) not in returned]
-        self.hides_something = bool(self._hidden)
-        floats = [jnp.issubdtype(like.dtype, jnp.inexact) for like in state.leaves]
-        signed = bool(reach(program, [False, *floats, False]).uses & SIGN_READERS)
+        self._hidden = [
+            i
+            for i in _influential(effects)
+            if i not in self._carried_keys and id(naming.jaxpr.invars[i]) not in returned
+        ]
+        self.hides_something = identify is not None and bool(self._hidden)
+        signed = any(
+            effect.uses & SIGN_READERS and jnp.issubdtype(like.dtype, jnp.inexact)
+            for effect, like in zip(effects, state.leaves, strict=True)
+        )
         self.encoding = Encoding(state, Layout.of(identity, signed), identify)
 
-    def start(self, key: Array) -> Array:
-        """The row of a first state."""
-        return self.encoding.pack(self._reset(key))
+    def starts(self, size: int, key: Array, stream: Array) -> tuple[Array, Array]:
+        """The rows of `size` first states, and whether every key gives the same one."""
+        rows = jax.vmap(lambda key: self.encoding.pack(self._reset(key)))(_keys(key, stream, size))
+        certain = is_certain(lambda key: self._essence(self._reset(key)), key)
+        return rows, certain
 
-    def start_is_certain(self, key: Array) -> Array:
-        """Whether every key gives the same first state."""
-        return is_certain(lambda key: self._essence(self._reset(key)), key)
+    def steps(self, key: Array, stream: Array, rows: Array, actions: Array) -> Outcomes:
+        """One step from the state in each row."""
 
-    def step(self, key: Array, row: Array, action: Array) -> Outcome:
-        """One step from the state in a row."""
-        state, reward, done = self._advance(key, self.encoding.unpack(row), action)
-        return Outcome(self.encoding.pack(state), reward, done)
+        def one(key: Array, row: Array, action: Array) -> Outcomes:
+            state = self.encoding.unpack(row)
+            after, reward, done = self._advance(key, state, action)
+            certain = self._is_certain(key, state, action)
+            return Outcomes(self.encoding.pack(after), reward, done, certain)
 
-    def step_is_certain(self, key: Array, row: Array, action: Array) -> Array:
+        return jax.vmap(one)(_keys(key, stream, len(rows)), rows, actions)
+
+    def _is_certain(self, key: Array, state: Any, action: Array) -> Array:
         """Whether every key gives the same outcome. The state after an ending does not count."""
 
         def outcome(key: Array, state: Any, action: Array) -> Any:
@@ -108,21 +117,24 @@ class Dynamics:
             kept = [x if is_key(x) else jnp.where(done, 0, x) for x in self._essence(state)]
             return kept, reward, done
 
-        return is_certain(outcome, key, self.encoding.unpack(row), action)
+        return is_certain(outcome, key, state, action)
 
     def _essence(self, state: Any) -> list[Array]:
         """The identity, and the other leaves that a step reads."""
         leaves = jax.tree.leaves(state)
-        parts = jax.tree.leaves([self.encoding.identity_of(state), [leaves[i] for i in self._hidden]])
+        parts = jax.tree.leaves(
+            [self.encoding.identity_of(state), [leaves[i] for i in self._hidden]]
+        )
         return [x if isinstance(x, Array) else jnp.asarray(x) for x in parts]
 
     def _advance(self, key: Array, state: Any, action: Array) -> tuple[Any, Array, Array]:
         leaves, tree = jax.tree.flatten(state)
-        for i in sorted(self._carried_keys):  # a key that is no part of the identity is noise
+        for i in self._carried_keys:  # a key that is no part of the identity is noise
             key, own = jax.random.split(key)
             leaves[i] = _redrawn(own, leaves[i])
         state, reward, done = self._step(key, tree.unflatten(leaves), action)
-        return state, jnp.asarray(reward, float).reshape(()), jnp.asarray(done, bool).reshape(())
+        reward, done = jnp.asarray(reward, float).reshape(()), jnp.asarray(done, bool).reshape(())
+        return state, reward, done | (reward == -jnp.inf)  # a forbidden action leads nowhere
 
 
 def state_layout(reset: Callable, step: Callable, key: Array) -> Layout:
@@ -134,6 +146,10 @@ def state_layout(reset: Callable, step: Callable, key: Array) -> Layout:
             before, state = layout, state if weak else layout.example
             state = jax.eval_shape(_promoted, state, _next_state(step, key, state))
     return Layout.of(state)
+
+
+def _keys(key: Array, stream: Array, size: int) -> Array:
+    return jax.random.split(jax.random.fold_in(key, stream), size)
 
 
 def _promoted(*states: Any) -> Any:
@@ -157,6 +173,15 @@ def _next_state(step: Callable, key: Array, state: Any) -> Any:
         if x.shape != y.shape:
             raise ValueError(f"{name} has shape {x.shape} after reset, but {y.shape} after step")
     return result[0]
+
+
+def _influential(effects: list[Reach]) -> list[int]:
+    """The leaves that, in some number of steps, can affect an output that follows the state's."""
+    size = len(effects)
+    found = [i for i, effect in enumerate(effects) if any(effect.outputs[size:])]
+    for leaf in found:  # which grows as it is read
+        found.extend([i for i in range(size) if effects[i].outputs[leaf] and i not in found])
+    return found
 
 
 def _holds_keys(like: Any, effect: Reach) -> bool:

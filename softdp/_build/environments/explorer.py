@@ -1,29 +1,29 @@
-"""The breadth-first search over states, which runs in one compiled loop.
+"""The breadth-first search over an environment's states, in compiled batches of one size.
 
-The table of states is also the queue: pair s·A + a is tried once state s has arrived. Staying
-on the device makes a level of the search cost microseconds, which a deep graph needs.
+The list of states is also the queue: pair s·A + a is tried once state s has arrived.
 """
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from softdp._build.environments.descent import LANES, descend
 from softdp._build.environments.diagnosis import changing_fields
-from softdp._build.environments.dynamics import Dynamics
+from softdp._build.environments.dynamics import Dynamics, Outcomes
 from softdp._build.environments.table import ABSENT, Table
 from softdp._build.environments.words import WORD_BYTES
 from softdp._core.memory import TooLargeError, require_memory
 
-LANES = 16  # pairs in a batch: a corridor wastes most of them, and a wide graph gains little more
-LOG = 2**16  # outcomes between two returns to the host
-SEEDS = 2**8  # rows that the host can add in one call
-FIRST_ROWS, FIRST_WORDS = 2**18, 2**23  # the first table is within both; a new size recompiles
-GROWTH = 8
-COPIES = 4  # of the rows at once: on the device, on the host, and as a result
+MOST_LANES, MOST_WORDS = 2**10, 2**17  # a batch is within both, which keeps it in the cache
+PATIENCE = 2000  # levels of few states cost about as much as compiling `descend`
+DESCENT_WORDS = 2**20  # the least room that it is given; a new size recompiles it
+GROWTH = 4
+COPIES = 3  # of the states at once: in order, by identity, and in the result
 MOST_PAIRS = 2**30  # pairs are numbered in 32 bits
 
 
@@ -36,119 +36,117 @@ class Tried(NamedTuple):
 
 
 class Explorer:
-    """Numbers the states that can be reached from those it is given.
+    """Numbers an environment's states in the order that they turn up.
 
     Attributes:
-        table: the states found so far.
-        tried: how many pairs have been tried.
+        size: of a batch.
+        tried: how many pairs have left the queue.
     """
 
     def __init__(self, dynamics: Dynamics, actions: int, max_states: int, key: Array) -> None:
-        self.dynamics, self.actions, self.max_states, self.tried = dynamics, actions, max_states, 0
-        width = dynamics.encoding.width
-        self._key, self._no_seeds = key, jax.device_put(np.zeros((SEEDS, width), np.uint32))
-        self._program = jax.jit(functools.partial(_search, dynamics, actions), donate_argnums=0)
-        rows = max(min(FIRST_ROWS, FIRST_WORDS // width, MOST_PAIRS // actions), 1)
-        self._allocate(np.zeros((0, width), np.uint32), rows)
+        self.dynamics, self.actions, self.tried = dynamics, actions, 0
+        width, self._width = dynamics.encoding.width, dynamics.encoding.identity.width
+        self.size = max(min(MOST_LANES, MOST_WORDS // width), 1)
+        self._max_states, self._key, self._calls = max_states, key, itertools.count()
+        self._numbers: dict[bytes, int] = {}
+        self._rows = np.zeros((0, width), np.uint32)
+        self._starts = jax.jit(functools.partial(dynamics.starts, self.size))
+        self._steps = jax.jit(dynamics.steps)
+        self._descend = jax.jit(functools.partial(descend, dynamics, actions), donate_argnums=0)
 
+    @property
     def rows(self) -> np.ndarray:
-        """The states found so far, on the host."""
-        return np.asarray(self.table.rows)[: int(self.table.count)].copy()
+        """The states found so far."""
+        return self._rows[: len(self._numbers)]
 
-    def add(self, rows: np.ndarray) -> np.ndarray:
+    def stream(self) -> np.uint32:
+        """A number that gives a batch random draws of its own."""
+        return np.uint32(next(self._calls))
+
+    def starts(self) -> tuple[np.ndarray, bool]:
+        """One batch of first states, and whether `reset` is certain."""
+        rows, certain = self._starts(self._key, self.stream())
+        return np.asarray(rows), bool(certain)
+
+    def steps(self, rows: np.ndarray, actions: np.ndarray, stream: np.uint32) -> Outcomes:
+        """One step from each of at most `size` states."""
+        lanes = np.minimum(np.arange(self.size), len(rows) - 1)
+        inputs = rows.take(lanes, 0), actions[lanes].astype(np.int32)
+        return Outcomes(
+            *(np.asarray(x)[: len(rows)] for x in self._steps(self._key, stream, *inputs))
+        )
+
+    def draw(self, pairs: np.ndarray) -> Iterator[tuple[np.ndarray, Outcomes]]:
+        """The successors and outcomes of these pairs, by batches. New states join the queue."""
+        for start in range(0, len(pairs), self.size):
+            states, actions = np.divmod(pairs[start:][: self.size], self.actions)
+            outcomes = self.steps(self._rows.take(states, 0), actions, self.stream())
+            successors, going = np.full(len(states), ABSENT), ~outcomes.done
+            successors[going] = self.number(outcomes.row.compress(going, 0))
+            yield successors, outcomes
+
+    def number(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these states, which join the queue if they are new."""
-        numbers = np.zeros(0, np.int32)
-        while len(part := rows[len(numbers) :][:SEEDS]):
-            seeds = jax.device_put(np.resize(part, self._no_seeds.shape))
-            numbers = np.concatenate([numbers, self._run(seeds, len(part)).successor])
-        return numbers
+        numbers, known = self._numbers, len(self._numbers)
+        words = np.ascontiguousarray(rows[:, : self._width])
+        names = words.view(f"V{WORD_BYTES * self._width}").ravel().tolist()
+        found = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
+        if len(numbers) > known:
+            highest = np.maximum.accumulate(np.append(known - 1, found))
+            self._keep(known, rows[found > highest[:-1]])
+        return found
 
     def expand(self) -> list[Tried]:
         """Try every pair in the queue once, and those of the states that this finds."""
-        parts = []
-        while self.tried < int(self.table.count) * self.actions:
-            parts.append(self._run(self._no_seeds, 0))
-            self.tried += len(parts[-1].reward)
+        parts, narrow = [], 0
+        while (waiting := len(self._numbers) * self.actions - self.tried) > 0:
+            narrow += waiting < self.size / 4
+            if narrow > PATIENCE:
+                parts.extend(self._go_deep())
+                narrow = 0
+                continue
+            pairs = self.tried + np.arange(min(waiting, self.size))
+            parts.extend(Tried(to, x.reward, x.certain) for to, x in self.draw(pairs))
+            self.tried += len(pairs)
         return parts
 
-    def _run(self, seeds: Array, seeded: int) -> Tried:
-        self.table, log, used = self._program(
-            self.table, self._key, np.int32(self.tried), seeds, np.int32(seeded)
-        )
-        if (count := int(self.table.count)) > self.max_states:
-            self._refuse(f"more than max_states = {self.max_states:,} states", "raise max_states")
-        if count > self._capacity:
-            self._allocate(self.rows(), GROWTH * count)
-        return Tried(*(np.asarray(x)[: int(used)].copy() for x in log))
+    def _go_deep(self) -> Iterator[Tried]:
+        """Search on the device until the queue is empty or its table is full."""
+        known, width = self.rows.shape
+        room = max(GROWTH * known, DESCENT_WORDS // width)
+        room = min(room, self._max_states, MOST_PAIRS // self.actions)
+        self._require_room(room)
+        table, count = jax.device_put(Table.holding(self.rows, self._width, room + LANES)), known
+        while count <= room and self.tried < count * self.actions:
+            table, log, used = self._descend(table, self._key, self.stream(), np.int32(self.tried))
+            count, self.tried = int(table.count), self.tried + int(used)
+            yield Tried(*(np.asarray(x)[: int(used)] for x in log))
+        self.number(np.asarray(table.rows)[known:count])
 
-    def _allocate(self, rows: np.ndarray, capacity: int) -> None:
-        self._capacity = min(capacity, self.max_states, MOST_PAIRS // self.actions)
-        if self._capacity < max(len(rows), 1):
+    def _keep(self, known: int, rows: np.ndarray) -> None:
+        count = known + len(rows)
+        if count > len(self._rows):
+            room = max(min(2 * count, self._max_states + self.size), count)
+            self._require_room(room)
+            old, self._rows = self._rows[:known], np.zeros((room, rows.shape[1]), np.uint32)
+            self._rows[:known] = old
+        self._rows[known:count] = rows
+        if count > self._max_states:
+            self._refuse(f"more than max_states = {self._max_states:,} states", "raise max_states")
+        if count * self.actions > MOST_PAIRS:
             self._refuse(f"more than {MOST_PAIRS:,} pairs of a state and an action", "shrink it")
+
+    def _require_room(self, states: int) -> None:
+        needed = COPIES * WORD_BYTES * states * self._rows.shape[1]
         try:
-            needed = COPIES * WORD_BYTES * self._capacity * rows.shape[1]
-            require_memory(needed, f"a table of {self._capacity:,}", "")
+            require_memory(needed, "room for more", "")
         except TooLargeError as error:
-            self._refuse(f"at least {len(rows):,} states, and {error}"[:-2], "lower max_states")
-        width = self.dynamics.encoding.identity.width
-        self.table = jax.device_put(Table.holding(rows, width, self._capacity + LANES))
+            size = f"at least {len(self._numbers):,} states; {str(error).rstrip('. ')}"
+            self._refuse(size, "make its states smaller")
 
     def _refuse(self, size: str, remedy: str) -> NoReturn:
-        rows = self.rows() if hasattr(self, "table") else ()
         raise TooLargeError(
-            f"the environment has {size}. {changing_fields(self.dynamics, rows)}Leave a clock, a "
-            "counter or a key out with identify, and round a continuous field in step. If the "
-            f"environment really is this large, {remedy}."
+            f"the environment has {size}. {changing_fields(self.dynamics, self.rows)}Leave a "
+            "clock, a counter or a key out with identify, and round a continuous field in step. "
+            f"If the environment really is this large, {remedy}."
         ) from None
-
-
-def _search(
-    dynamics: Dynamics,
-    actions: int,
-    table: Table,
-    key: Array,
-    first: Array,
-    seeds: Array,
-    seeded: Array,
-) -> tuple[Table, tuple[Array, ...], Array]:
-    """Add `seeded` rows, or if there are none, try pairs from `first` on. Logs what came of it."""
-    lanes, seeding = jnp.arange(LANES, dtype=jnp.int32), seeded > 0
-
-    def waiting(table: Table, used: Array) -> Array:
-        return jnp.where(seeding, seeded, table.count * actions - first) - used
-
-    def unfinished(carry: tuple) -> Array:
-        table, _, used = carry
-        room = (used <= LOG - LANES) & (table.count <= len(table.rows) - LANES)
-        return room & (waiting(table, used) > 0)
-
-    def batch(carry: tuple) -> tuple:
-        table, log, used = carry
-        active = jnp.minimum(waiting(table, used), LANES)
-        place = used + jnp.minimum(lanes, active - 1)  # so `step` only ever sees real states
-        state, action = lax.div(first + place, jnp.int32(actions)), (first + place) % actions
-        rows = jnp.where(
-            seeding, seeds.at[place].get(mode="clip"), table.rows.at[state].get(mode="clip")
-        )
-        keys = jax.random.split(jax.random.fold_in(key, first + used), LANES)
-        after, reward, done = jax.vmap(dynamics.step)(keys, rows, action)
-        certain = jax.vmap(dynamics.step_is_certain)(keys, rows, action)
-        wanted = (lanes < active) & (seeding | ~done)
-        # Everything that reads the table must be over before it is written, or XLA copies it.
-        after, wanted, reward, certain, active = _settled(
-            used >= 0, (jnp.where(seeding, rows, after), wanted, reward, certain, active)
-        )
-        table, successor = table.insert(after, wanted)
-        log = tuple(
-            lax.dynamic_update_slice_in_dim(old, new, used, 0)
-            for old, new in zip(log, (successor, reward, certain), strict=True)
-        )
-        return table, log, used + active
-
-    log = jnp.full(LOG, ABSENT, jnp.int32), jnp.zeros(LOG, float), jnp.zeros(LOG, bool)
-    return lax.while_loop(unfinished, batch, (table, log, jnp.int32(0)))
-
-
-def _settled(always: Array, values: tuple) -> tuple:
-    """The same values, through a branch that XLA cannot move their computation across."""
-    return lax.cond(always, lambda: values, lambda: jax.tree.map(jnp.zeros_like, values))

@@ -108,5 +108,5 @@ def _leaf(words: Any, like: Any) -> Any:
     elif namespace(words) is np:
         words = np.ascontiguousarray(words)
     leaf = words != 0 if plain.dtype == bool else words.view(plain.dtype)
-    leaf = leaf.reshape(*words.shape[:-1], *plain.shape)
+    leaf = leaf.reshape(words.shape[:-1] + plain.shape)
     return jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_key(like) else leaf
