@@ -220,6 +220,12 @@ def test_a_state_takes_the_dtype_that_holds_both_reset_and_step():
     np.testing.assert_array_equal(model.states, [0, 0.5, 1])
 
 
+@pytest.mark.parametrize("dtype", ["int32", int])
+def test_the_action_has_the_integer_type_that_step_needs(dtype):
+    model = explore(lambda key: jnp.zeros((), dtype), lambda k, x, a: (lax.max(x, a), 0, False))
+    assert model.states.tolist() == [0, 1]
+
+
 def test_a_forbidden_action_is_not_followed():
     def step(key, stock, action):
         return stock - action, jnp.where(stock < action, -jnp.inf, action), False

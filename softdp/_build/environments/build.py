@@ -43,7 +43,7 @@ def from_env(
 
     Args:
         reset: `reset(key) -> state`, where a state is any pytree of arrays.
-        step: `step(key, state, action) -> (state, reward, done)`, for one state and one int32
+        step: `step(key, state, action) -> (state, reward, done)`, for one state and one integer
             action. The reward of the last step counts, and the state after it is ignored.
         num_actions: the actions are 0 to `num_actions - 1`. A reward of −inf forbids one.
         discount: `[...]`, in [0, 1].

@@ -60,14 +60,15 @@ def _run(program: Any, arguments: Sequence[Any]) -> list[Any]:
     values.update(zip(bare(program).invars, arguments, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
-        return [
-            jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
-            for atom in atoms
-        ]
+        return [_constant(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for equation in bare(program).eqns:
         values.update(zip(equation.outvars, _apply(equation, read(equation.invars)), strict=True))
     return read(bare(program).outvars)
+
+
+def _constant(literal: Any) -> Array:
+    return jnp.asarray(literal.val, literal.aval.dtype)
 
 
 def _apply(equation: Any, operands: list[Any]) -> list[Any]:

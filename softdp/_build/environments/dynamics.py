@@ -59,6 +59,7 @@ class Dynamics:
     def __init__(
         self, reset: Callable, step: Callable, identify: Callable | None, key: Array
     ) -> None:
+        step = with_either_integer(step)
         self._reset, self._step = reset, step
         state = state_layout(reset, step, key)
         identity = jax.eval_shape(identify, state.example) if identify else state.example
@@ -128,7 +129,7 @@ class Dynamics:
         return [x if isinstance(x, Array) else jnp.asarray(x) for x in parts]
 
     def _advance(self, key: Array, state: Any, action: Array) -> tuple[Any, Array, Array]:
-        leaves, tree = jax.tree.flatten(state)
+        leaves, tree = jax.tree.leaves(state), self.encoding.state.tree
         for i in self._carried_keys:  # a key that is no part of the identity is noise
             key, own = jax.random.split(key)
             leaves[i] = _redrawn(own, leaves[i])
@@ -137,15 +138,32 @@ class Dynamics:
         return state, reward, done | (reward == -jnp.inf)  # a forbidden action leads nowhere
 
 
+def with_either_integer(step: Callable) -> Callable:
+    """A step that gets its action as int32, or in JAX's default integer type if it needs that."""
+
+    def adapted(key: Array, state: Any, action: Array) -> Any:
+        try:
+            return step(key, state, action)
+        except TypeError:  # `lax.select` and `lax.cond` promote nothing
+            if action.dtype == jnp.result_type(int):
+                raise
+        return step(key, state, action.astype(int))
+
+    return adapted
+
+
 def state_layout(reset: Callable, step: Callable, key: Array) -> Layout:
     """The shapes of a state, with dtypes that hold whatever `reset` and `step` return."""
     state = jax.eval_shape(reset, key)
-    for weak in (True, False):  # Python numbers first adapt to what `step` makes of them
-        before = None
-        while before != (layout := Layout.of(state)):
-            before, state = layout, state if weak else layout.example
-            state = jax.eval_shape(_promoted, state, _next_state(step, key, state))
-    return Layout.of(state)
+    while True:  # Python numbers first adapt to what `step` makes of them, and then stay so
+        layout, after = Layout.of(state), _next_state(step, key, state)
+        weak = any(x.weak_type for x in jax.tree.leaves(state))
+        wider = layout
+        if Layout.of(after) != layout:
+            wider = Layout.of(jax.eval_shape(_promoted, state, after))
+        if wider == layout and not weak:
+            return layout
+        state = wider.example
 
 
 def _keys(key: Array, stream: Array, size: int) -> Array:

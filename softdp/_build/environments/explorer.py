@@ -98,7 +98,7 @@ class Explorer:
 
     def expand(self) -> list[Tried]:
         """Try every pair in the queue once, and those of the states that this finds."""
-        parts, narrow = [], 0
+        parts, narrow = list[Tried](), 0
         while (waiting := len(self._numbers) * self.actions - self.tried) > 0:
             narrow += waiting < self.size / 4
             if narrow > PATIENCE:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from softdp._build.environments.build import MAX_STATES, checked_key, from_env
 from softdp._build.environments.dependence import reach
-from softdp._build.environments.dynamics import ACTION, state_layout
+from softdp._build.environments.dynamics import ACTION, state_layout, with_either_integer
 from softdp._build.environments.result import Explored
 
 CLOCKS = "state.time", "state['time']"
@@ -69,6 +69,7 @@ def from_gymnax(
     def reset(key: Array) -> Any:
         return env.reset_env(key, params)[1]
 
+    @with_either_integer
     def step(key: Array, state: Any, action: Array) -> Any:
         return tuple(env.step_env(key, state, action, params)[1:4])
 

@@ -132,7 +132,7 @@ def _index(encoding: Encoding, batch: tuple, table: Table, leaves: list, fits: l
     for _ in batch:
         words = jax.vmap(words)
     number = table.find(words(leaves).reshape(-1, table.width)).reshape(batch)
-    return jnp.where(functools.reduce(jnp.logical_and, fits, True), number, ABSENT)
+    return jnp.where(jnp.array(fits, bool).all(0), number, ABSENT)
 
 
 def _finite(x: Any) -> np.ndarray:
