@@ -37,15 +37,15 @@ def logits(weights, state):
 def surrogate(weights, key):
     """One episode's term of the policy gradient. The agent never sees the model."""
 
-    def act(state, key):
-        choice, noise = jax.random.split(key)
+    def act(state, luck):
         scores = jax.nn.log_softmax(logits(weights, state))
-        action = jax.random.categorical(choice, scores)
-        state, reward, _ = step(noise, state, action)
+        action = jnp.argmax(scores + luck)
+        state, reward, _ = step(None, state, action)
         return state, (scores[action], reward)
 
-    keys = jax.random.split(key, ROWS)
-    scores, rewards = jax.lax.scan(act, reset(keys[0]), keys[1:])[1]
+    start, choices = jax.random.split(key)
+    luck = jax.random.gumbel(choices, (ROWS - 1, ACTIONS))
+    scores, rewards = jax.lax.scan(act, reset(start), luck)[1]
     return -scores.sum() * rewards.sum()
 
 
@@ -73,15 +73,21 @@ def main(argv=None):
     print(model)
 
     history = jax.jit(train, static_argnums=1)(jax.random.key(1), args.rounds)
-    everywhere = jax.vmap(jax.vmap(logits, (None, 0)), (0, None))
-    policies = jax.jit(lambda *x: jax.nn.softmax(everywhere(*x)))(history, model.states)
-    lost = softdp.solve(model.mdp).value - softdp.evaluate(model.mdp, policies).value
+    best = softdp.solve(model.mdp).value
 
-    # Only the start is sampled. Its five states are equally likely, so their mean is exact.
-    regret = lost[:, model.mdp.initial > 0].mean(1)
+    @jax.jit
+    def regret(done):
+        weights = jax.tree.map(lambda x: x[done], history)
+        policy = jax.nn.softmax(jax.vmap(logits, (None, 0))(weights, model.states))
+        lost = best - softdp.evaluate(model.mdp, policy).value
+        # Only the start is sampled. Its five states are equally likely, so their mean is exact.
+        return lost.mean(where=model.mdp.initial > 0)
+
+    regrets = []
     for done in range(0, args.rounds, max(args.rounds // 10, 1)):
-        print(f"round {done:4d}: regret {regret[done]:.6f}")
-    return regret
+        regrets.append(float(regret(done)))
+        print(f"round {done:4d}: regret {regrets[-1]:.6f}")
+    return regrets
 
 
 if __name__ == "__main__":
