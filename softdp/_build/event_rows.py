@@ -4,17 +4,17 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from softdp._backend.kernels import materialised, take, unfused
 from softdp._build.assembly import SciPyMatrix
-from softdp._core.arrays import is_traced
-from softdp._core.arrays import AnyArray, float_type
+from softdp._core.arrays import AnyArray, float_type, is_traced
 from softdp._core.checks import row_tolerance
 from softdp._core.derivatives import refuse_derivative
 from softdp._core.integers import wide_integers
@@ -23,7 +23,8 @@ from softdp._transitions.operator import Operator
 from softdp._transitions.ragged import from_csr
 from softdp._transitions.sparse import Sparse
 
-Step = Callable[[Any, Array, Array, Array], tuple[Array, Array, Array]]
+T = TypeVar("T")
+Step = Callable[[Any, Array, Array, Array], Sequence[ArrayLike]]
 
 CHUNK = 2**20  # outcomes evaluated at a time
 ENTRY_BYTES = 12  # an int32 successor and a float64 probability
@@ -32,6 +33,10 @@ EVENT_WORK = 2.0  # roughly the nanoseconds that a backup spends on each event
 NO_DERIVATIVE = (
     "this model is too large for a table, so from_events is not differentiable in values that "
     "step closes over. Pass them in params."
+)
+TWO_ENDINGS = (
+    "exit_prob cannot be given when step returns done. Write that ending as one more event, with "
+    "done=True."
 )
 
 # What an event says about its action. The highest rank among an action's events decides.
@@ -43,6 +48,36 @@ class Given(NamedTuple):
 
     params: Any  # for the step function
     sure_exit: Array | None  # [S, A]: `exit_prob` is 1; None without an `exit_prob`
+
+
+class Outcomes(NamedTuple):
+    """What the step function returns."""
+
+    successors: Array
+    rewards: Array
+    probs: Array
+    done: Array | None = None
+
+
+class Totals(NamedTuple):
+    """What the events of each state and action add up to."""
+
+    rewards: AnyArray
+    exit_prob: AnyArray | None  # None unless the step function returns `done`
+
+    @staticmethod
+    def of_chunks(chunks: Sequence["Totals"], states: int) -> "Totals":
+        """The totals of consecutive chunks, without the states that fill the last one."""
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:states], *chunks)
+
+
+class Chunk(NamedTuple):
+    """The rows of some states, with one entry for each event."""
+
+    successors: Array  # [N, A, E]
+    probs: Array  # [N, A, E]
+    starts: Array  # [N, A, E]: the entry starts a run of equal successors
+    totals: Totals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,44 +92,50 @@ class Events:
     actions: int
     events: int
 
-    def outcomes(
-        self, params: Any, state: AnyArray, actions: AnyArray
-    ) -> tuple[Array, Array, Array]:
-        """For one state and `[A]` actions: `[A, E]` successors, rewards and probabilities."""
+    def outcomes(self, params: Any, state: AnyArray, actions: AnyArray) -> Outcomes:
+        """The `[A, E]` outcomes of one state and `[A]` actions."""
 
-        def one(action: AnyArray, event: Array) -> tuple[Array, Array, Array]:
+        def one(action: AnyArray, event: Array) -> Outcomes:
             with jax.default_matmul_precision("highest"):
                 outcome = self.step(params, jnp.asarray(state), jnp.asarray(action), event)
-            if not isinstance(outcome, Sequence) or [np.shape(x) for x in outcome] != [()] * 3:
-                raise ValueError("step must return three scalars: (next_state, reward, prob)")
+            listed = isinstance(outcome, Sequence) and len(outcome) in (3, 4)
+            if not listed or any(x is None or np.shape(x) != () for x in outcome):
+                raise ValueError(
+                    "step must return three scalars, (next_state, reward, prob), or four, with done"
+                )
             if not jnp.issubdtype(jnp.result_type(outcome[0]), jnp.integer):
                 raise ValueError("step must return an integer next_state")
-            successor, reward, prob = map(jnp.asarray, outcome)
-            return wide_integers(successor), reward, prob
+            successor, *others = map(jnp.asarray, outcome)
+            return Outcomes(wide_integers(successor), *others)
 
         events = jnp.arange(self.events, dtype=np.int32)
         return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(actions, events)
 
     def rows(
         self, given: Given, state: Array, actions: Array | None = None
-    ) -> tuple[Array, Array, Array]:
-        """`[A, E]` successors and probabilities, and `[A]` expected rewards.
+    ) -> tuple[Array, Array, Totals]:
+        """`[A, E]` successors and the probabilities of going on to them, and `[A]` totals.
 
         A bad outcome gets probability NaN, which the model refuses unless the row is ignored.
         """
         if actions is None:
             actions = jnp.arange(self.actions, dtype=np.int32)
-        successors, rewards, probs = self.outcomes(given.params, state, actions)
+        successors, rewards, probs, done = self.outcomes(given.params, state, actions)
         dtype = float_type(probs, rewards)
         probs, rewards = probs.astype(dtype), rewards.astype(dtype)
         sure_exit = None if given.sure_exit is None else given.sure_exit[state, actions]
         paid = _expected_reward(probs, rewards, sure_exit)
+        exit_prob = None
+        if done is not None:
+            if sure_exit is not None:
+                raise ValueError(TWO_ENDINGS)
+            probs, exit_prob = _without_endings(probs, done)
         if sure_exit is not None:  # the events of a last step may sum to 1, and lead nowhere
             whole = abs(probs.sum(-1) - 1) <= row_tolerance(self.events)
             probs = jnp.where((sure_exit & whole)[:, None] & (probs > 0), 0, probs)
         inside = (successors >= 0) & (successors < self.states)
         probs = jnp.where((inside & (probs > 0)) | (probs == 0), probs, jnp.nan)
-        return jnp.where(inside, successors, 0).astype(np.int32), probs, paid
+        return jnp.where(inside, successors, 0).astype(np.int32), probs, Totals(paid, exit_prob)
 
     @property
     def chunk(self) -> int:
@@ -106,9 +147,9 @@ class Events:
         count = -(-self.states // self.chunk) * self.chunk
         return np.minimum(np.arange(count, dtype=np.int32), self.states - 1).reshape(-1, self.chunk)
 
-    def _map_states(self, function: Callable[[Array], Array]) -> Array:
+    def _map_states(self, function: Callable[[Array], T]) -> T:
         results = lax.map(jax.checkpoint(jax.vmap(function)), self._chunks())
-        return results.reshape(-1, *results.shape[2:])[: self.states]
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.states], results)
 
     def __call__(self, params: tuple[Given, Array | None], value: Array) -> Array:
         def expect(state: Array) -> Array:
@@ -118,8 +159,8 @@ class Events:
 
         return self._map_states(expect)
 
-    def operator(self, given: Given) -> tuple[Format, Array]:
-        """Matrix-free transitions, and the `[S, A]` expected rewards."""
+    def operator(self, given: Given) -> tuple[Format, Totals]:
+        """Matrix-free transitions, and the `[S, A]` totals."""
         first = np.zeros((), np.int32)
         traced = jax.make_jaxpr(lambda params: self.outcomes(params, first, first[None]))
         refuse_derivative(traced(given.params).consts, NO_DERIVATIVE)
@@ -131,10 +172,10 @@ class Events:
             draw=_Draw(self),
             _work=EVENT_WORK * self.events,
         )
-        return transitions, _rewards(self, given)
+        return transitions, _totals(self, given)
 
-    def table(self, given: Given, room: float) -> tuple[Format, AnyArray] | None:
-        """Tabulated transitions and the expected rewards, if the table fits in `room` bytes."""
+    def table(self, given: Given, room: float) -> tuple[Format, Totals] | None:
+        """Tabulated transitions and the `[S, A]` totals, if the table fits in `room` bytes."""
         from scipy import sparse
 
         pairs = self.states * self.actions
@@ -143,10 +184,8 @@ class Events:
         if is_traced(evaluated):  # traced rows cannot be merged
             if pairs * self.events * ENTRY_BYTES > min(room, MOST_TRACED_BYTES):
                 return None
-            successors, probs, rewards, _ = evaluate_rows(
-                self, given, np.arange(self.states, dtype="i4")
-            )
-            return Sparse(successors, probs), rewards
+            every = evaluate_rows(self, given, np.arange(self.states, dtype=np.int32))
+            return Sparse(every.successors, every.probs), every.totals
         if self.merged(evaluated)[0].nnz * ENTRY_BYTES * self.states / self.chunk > room:
             return None
 
@@ -158,24 +197,35 @@ class Events:
                     size += pieces[-3].result()[0].nnz * ENTRY_BYTES
                 if size > room:
                     return None
-        matrices, rewards = zip(*(piece.result() for piece in pieces), strict=True)
+        matrices, totals = zip(*(piece.result() for piece in pieces), strict=True)
         matrix = sparse.vstack(matrices, format="csr")
         matrix.resize(pairs, self.states)
-        return from_csr(matrix, self.actions), np.concatenate(rewards)[: self.states]
+        return from_csr(matrix, self.actions), Totals.of_chunks(totals, self.states)
 
-    def merged(self, evaluated: tuple[Array, ...]) -> tuple[SciPyMatrix, np.ndarray]:
-        """A chunk as a CSR matrix without repeated successors, and its rewards."""
+    def merged(self, evaluated: Chunk) -> tuple[SciPyMatrix, Totals]:
+        """A chunk as a CSR matrix without repeated successors, and its totals."""
         from scipy import sparse
 
-        successors, probs, rewards, starts = map(np.asarray, evaluated)
+        successors, probs, starts, totals = jax.tree.map(np.asarray, evaluated)
+        rows = totals.rewards.size
         # Neighbouring events often agree, and merging those first leaves little to sort.
         first = np.flatnonzero(starts)
-        bounds = np.searchsorted(first, np.arange(rewards.size + 1) * self.events).astype(np.int32)
+        bounds = np.searchsorted(first, np.arange(rows + 1) * self.events).astype(np.int32)
         entries = np.add.reduceat(probs.ravel(), first), successors.ravel()[first], bounds
-        matrix = sparse.csr_array(entries, shape=(rewards.size, self.states))
+        matrix = sparse.csr_array(entries, shape=(rows, self.states))
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-        return matrix, rewards
+        return matrix, totals
+
+
+def _without_endings(probs: Array, done: Array) -> tuple[Array, Array]:
+    """The `[A, E]` probabilities of going on, and the `[A]` chances that the episode ends."""
+    ends = (done == 1) & (probs >= 0) & (probs < jnp.inf)
+    ending, onward = jnp.where(ends, probs, 0), jnp.where(ends, 0, probs)
+    exit_prob, mass = unfused(ending).sum(-1), unfused(probs).sum(-1)
+    # Rounding in the sum is shared between the events that end and those that go on.
+    exit_prob /= jnp.where(abs(mass - 1) <= row_tolerance(probs.shape[-1]), mass, 1)
+    return jnp.where((done == 0) | (done == 1) | (probs == 0), onward, jnp.nan), exit_prob
 
 
 def _expected_reward(probs: Array, rewards: Array, sure_exit: Array | None) -> Array:
@@ -202,16 +252,16 @@ def _expected_reward(probs: Array, rewards: Array, sure_exit: Array | None) -> A
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def evaluate_rows(model: Events, given: Given, states: Array) -> tuple[Array, ...]:
-    """The rows of some states, and which outcomes start a run of equal successors."""
-    successors, probs, rewards = jax.vmap(lambda state: model.rows(given, state))(states)
+def evaluate_rows(model: Events, given: Given, states: Array) -> Chunk:
+    """The rows of these `[N]` states."""
+    successors, probs, totals = jax.vmap(lambda state: model.rows(given, state))(states)
     successors = materialised(successors)
     previous = lax.pad(successors, np.int32(-1), [(0, 0, 0), (0, 0, 0), (1, -1, 0)])
-    return successors, probs, rewards, successors != previous
+    return Chunk(successors, probs, successors != previous, totals)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _rewards(model: Events, given: Given) -> Array:
+def _totals(model: Events, given: Given) -> Totals:
     return model._map_states(lambda state: model.rows(given, state)[2])
 
 

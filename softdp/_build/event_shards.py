@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from softdp._build.event_rows import ENTRY_BYTES, Events, Given, evaluate_rows
+from softdp._build.event_rows import ENTRY_BYTES, Events, Given, Totals, evaluate_rows
 from softdp._build.placement import (
     dealt_states,
     extent,
@@ -25,13 +25,13 @@ from softdp._transitions.sharded import AXIS, Sharded, gathered
 from softdp._transitions.sparse import Sparse
 
 
-def sharded_table(model: Events, given: Given, mesh: Mesh, room: float) -> tuple[Sharded, Array]:
-    """A table with at most `room` bytes on each device, and the `[S, A]` expected rewards."""
+def sharded_table(model: Events, given: Given, mesh: Mesh, room: float) -> tuple[Sharded, Totals]:
+    """A table with at most `room` bytes on each device, and the `[S, A]` totals."""
     states, devices = dealt_states(mesh, model.states), own_devices(mesh)
     if is_traced(evaluate_rows(model, given, states[min(devices), :1])):
         if states.shape[1] * model.actions * model.events * ENTRY_BYTES > room:
             raise _too_large(mesh, room)
-        blocks, rewards = _unmerged(model, mesh, given, states)
+        blocks, totals = _unmerged(model, mesh, given, states)
     else:
         made = [_merged(model, given, states[i], device, room) for i, device in devices.items()]
         # The processes agree on a failure too, or the others would wait for the one that raised.
@@ -39,9 +39,10 @@ def sharded_table(model: Events, given: Given, mesh: Mesh, room: float) -> tuple
         failed, width, pieces = largest_anywhere(mesh, counts)
         if failed:
             raise _too_large(mesh, room)
-        made = [(padded(block, width, pieces), paid) for block, paid in filter(None, made)]
-        blocks, rewards = jax.tree.map(functools.partial(joined, mesh, 0), *made)
-    return Sharded(blocks, mesh, model.states), gathered(rewards, mesh, model.states)
+        made = [(padded(block, width, pieces), own) for block, own in filter(None, made)]
+        blocks, totals = jax.tree.map(functools.partial(joined, mesh, 0), *made)
+    totals = jax.tree.map(lambda x: gathered(x, mesh, model.states), totals)
+    return Sharded(blocks, mesh, model.states), totals
 
 
 def _too_large(mesh: Mesh, room: float) -> TooLargeError:
@@ -53,8 +54,8 @@ def _too_large(mesh: Mesh, room: float) -> TooLargeError:
 
 def _merged(
     model: Events, given: Given, states: np.ndarray, device: Any, room: float
-) -> tuple[Format, np.ndarray] | None:
-    """The rows of these states on this device, and their rewards, if they fit in `room` bytes."""
+) -> tuple[Format, Totals] | None:
+    """The rows of these states on this device, and their totals, if they fit in `room` bytes."""
     from scipy import sparse
 
     chunk, size, pieces = min(model.chunk, len(states)), 0, []
@@ -64,18 +65,18 @@ def _merged(
         size += pieces[-1][0].nnz * ENTRY_BYTES
         if size > room:
             return None
-    matrices, rewards = zip(*pieces, strict=True)
+    matrices, totals = zip(*pieces, strict=True)
     matrix = sparse.vstack(matrices, format="csr")
     matrix.resize(len(states) * model.actions, model.states)
     block = jax.device_put(from_csr(matrix, model.actions), device)
-    return block, np.concatenate(rewards)[: len(states)]
+    return block, Totals.of_chunks(totals, len(states))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _unmerged(model: Events, mesh: Mesh, given: Given, states: Array) -> tuple[Format, Array]:
+def _unmerged(model: Events, mesh: Mesh, given: Given, states: Array) -> tuple[Format, Totals]:
     """Traced rows cannot be merged, so they keep one entry for each event."""
     rows = jax.vmap(jax.vmap(model.rows, (None, 0)), (None, 0))
     specs = PartitionSpec(), PartitionSpec(AXIS)
     run = jax.shard_map(rows, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    successors, probs, rewards = run(given, states)
-    return Sparse(successors, probs), rewards
+    successors, probs, totals = run(given, states)
+    return Sparse(successors, probs), totals

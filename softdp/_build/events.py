@@ -73,6 +73,8 @@ def from_events(
     Args:
         step: a JAX function. `prob` is the chance of event e, given s and a. An event of chance 0
             is ignored. A reward of −inf forbids the action, if its event is possible or none is.
+            It may return `done` as a fourth item. Where that is true the episode ends: the reward
+            counts, and `next_state` is ignored.
         params: a pytree of arrays for `step`. Derivatives reach it.
         max_table_bytes: by default an eighth of the device's memory, or with a `mesh`, a quarter.
         mesh: if given, the model comes sharded, as from `shard`. Each device evaluates and checks
@@ -80,6 +82,13 @@ def from_events(
         options: further arguments of `MDP`. With `exit_prob`, the chances sum to `1 - exit_prob`,
             and a step that ends the episode pays the mean reward of the events too. Where
             `exit_prob` is 1, the chances either sum to 1, or are all 0 beside one reward.
+
+    Returns:
+        The model. If `step` returns `done`, its `exit_prob` is the chance of those events.
+
+    Raises:
+        ValueError: if `step` gives an invalid outcome for an allowed action, if the chances do not
+            add up, or if `exit_prob` is given although `step` returns `done`.
     """
     sizes = zip(("states", "actions", "events"), (num_states, num_actions, num_events), strict=True)
     model = Events(step, *(count(f"num_{name}", size) for name, size in sizes))
@@ -94,13 +103,16 @@ def from_events(
 
     given = Given(params, _sure_exit(model, options.get("exit_prob")))
     if mesh is None:
-        transitions, rewards = model.table(given, room) or model.operator(given)
+        transitions, totals = model.table(given, room) or model.operator(given)
     else:
-        transitions, rewards = sharded_table(model, given, line_of(mesh), room)
+        transitions, totals = sharded_table(model, given, line_of(mesh), room)
+    if totals.exit_prob is not None:
+        options["exit_prob"] = totals.exit_prob
     try:
-        mdp = MDP(transitions, rewards, discount, **options)
+        mdp = MDP(transitions, totals.rewards, discount, **options)
     except BadValue as error:
-        if error.argument.startswith(("transitions", "rewards")):
+        derived = error.argument == "exit_prob" and totals.exit_prob is not None
+        if derived or error.argument.startswith(("transitions", "rewards")):
             _blame_an_event(model, given, *error.index[:2])
         raise
     table = arrays_of(mdp).kernel
@@ -119,13 +131,15 @@ def _sure_exit(model: Events, exit_prob: ArrayLike | None) -> jax.Array | None:
 def _blame_an_event(model: Events, given: Given, state: int, action: int) -> None:
     """Raise an error that names the call of `step` behind a bad row, if one call is to blame."""
     outcomes = model.outcomes(given.params, np.array(state, np.int32), np.array([action], np.int32))
-    successor, reward, prob = (np.asarray(concrete(x))[0] for x in outcomes)
+    successor, reward, prob, done = jax.tree.map(lambda x: np.asarray(concrete(x))[0], outcomes)
+    done = np.zeros(model.events, bool) if done is None else done
     ends = given.sure_exit is not None and bool(
         np.asarray(concrete(given.sure_exit))[state, action]
     )
-    outside = ((successor < 0) | (successor >= model.states)) & (not ends)
+    outside = ((successor < 0) | (successor >= model.states)) & (done == 0) & (not ends)
     for name, values, bad in (
         ("prob", prob, ~((prob >= 0) & (prob < np.inf))),
+        ("done", done, (prob > 0) & (done != 0) & (done != 1)),
         ("next_state", successor, (prob > 0) & outside),
         ("reward", reward, (prob > 0) & ~(reward < np.inf)),
     ):
@@ -135,6 +149,11 @@ def _blame_an_event(model: Events, given: Given, state: int, action: int) -> Non
                 f"step(params, s={state}, a={action}, e={event}) returned an invalid {name}, "
                 f"{values[event]}"
             ) from None
+    if outcomes.done is not None and abs(prob.sum() - 1) > row_tolerance(1):
+        raise ValueError(
+            f"the probabilities of step(params, s={state}, a={action}, e) sum to "
+            f"{prob.sum():.10g}, not 1; the events that are done count too"
+        ) from None
     if ends and not prob.any():
         raise ValueError(
             f"step(params, s={state}, a={action}, e) ends the episode, but its reward is unclear: "
