@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from softdp._backend.kernels import materialised, take, unfused
 from softdp._build.assembly import SciPyMatrix
+from softdp._build.templates import LEAST_SHARING, Templates, match, promising
 from softdp._core.arrays import AnyArray, float_type, is_traced
 from softdp._core.checks import row_tolerance
 from softdp._core.derivatives import refuse_derivative
@@ -176,8 +177,6 @@ class Events:
 
     def table(self, given: Given, room: float) -> tuple[Format, Totals] | None:
         """Tabulated transitions and the `[S, A]` totals, if the table fits in `room` bytes."""
-        from scipy import sparse
-
         pairs = self.states * self.actions
         sample = np.linspace(0, self.states - 1, self.chunk).astype(np.int32)
         evaluated = evaluate_rows(self, given, sample)
@@ -186,8 +185,26 @@ class Events:
                 return None
             every = evaluate_rows(self, given, np.arange(self.states, dtype=np.int32))
             return Sparse(every.successors, every.probs), every.totals
-        if self.merged(evaluated)[0].nnz * ENTRY_BYTES * self.states / self.chunk > room:
+        matrix = self.merged(evaluated)[0]
+        if matrix.nnz * ENTRY_BYTES * self.states / self.chunk > room:
             return None
+        repeats = promising(evaluated.successors, evaluated.probs, matrix, pairs)
+        return (repeats and self._from_templates(given, room)) or self._row_by_row(given, room)
+
+    def _from_templates(self, given: Given, room: float) -> tuple[Format, Totals] | None:
+        """The table, unless too many of its rows turn out to differ."""
+        templates, totals = Templates(), []
+        most = min(self.states * self.actions / LEAST_SHARING, room / (self.events * ENTRY_BYTES))
+        for states in self._chunks():
+            chunk = evaluate_rows(self, given, states)
+            templates.add(chunk.successors, chunk.probs, match(chunk.successors, chunk.probs))
+            totals.append(jax.tree.map(np.asarray, chunk.totals))
+            if len(templates) > most:
+                return None
+        return templates.table(self.states, self.actions), Totals.of_chunks(totals, self.states)
+
+    def _row_by_row(self, given: Given, room: float) -> tuple[Format, Totals] | None:
+        from scipy import sparse
 
         pieces, size = [], 0
         with ThreadPoolExecutor(1) as host:  # merges one chunk while the next is evaluated
@@ -199,7 +216,7 @@ class Events:
                     return None
         matrices, totals = zip(*(piece.result() for piece in pieces), strict=True)
         matrix = sparse.vstack(matrices, format="csr")
-        matrix.resize(pairs, self.states)
+        matrix.resize(self.states * self.actions, self.states)
         return from_csr(matrix, self.actions), Totals.of_chunks(totals, self.states)
 
     def merged(self, evaluated: Chunk) -> tuple[SciPyMatrix, Totals]:

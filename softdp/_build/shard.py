@@ -17,6 +17,7 @@ from softdp._transitions.dense import Dense
 from softdp._transitions.ragged import Ragged
 from softdp._transitions.sharded import Sharded, split_at
 from softdp._transitions.sparse import Sparse
+from softdp._transitions.templated import Templated
 
 
 @lenient
@@ -37,7 +38,7 @@ def shard(mdp: MDP, mesh: Mesh | None = None) -> MDP:
         if table.mesh != mesh:
             raise ValueError("mdp is already sharded over other devices; shard the original model")
         return around(mdp, table)
-    if not isinstance(table, Dense | Sparse | Ragged):
+    if not isinstance(table, Dense | Sparse | Ragged | Templated):
         raise ValueError(
             "shard needs a table: an Operator gives all its rows at once, so it cannot be split. "
             "Use softdp.Sparse, or from_events(..., mesh=mesh)."
@@ -58,6 +59,9 @@ def _blocks(table: Format, states: np.ndarray, places: Iterable[int]) -> list[Fo
     """The rows of the devices at these places, which hold the `[n, rows]` states."""
 
     def rows(table: Format, place: int) -> Any:
+        if isinstance(table, Templated):  # only this device's rows are written out
+            template, offset = (x[..., states[place], :] for x in (table.template, table.offset))
+            return Templated(template, offset, table.moves, table.probs).tabulated()
         return jax.tree.map(lambda x: x[..., states[place], :, :], table)
 
     if not isinstance(table, Ragged):
