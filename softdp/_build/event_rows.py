@@ -192,7 +192,7 @@ class Events:
         return (repeats and self._from_templates(given, room)) or self._row_by_row(given, room)
 
     def _from_templates(self, given: Given, room: float) -> tuple[Format, Totals] | None:
-        """The table, unless too many of its rows turn out to differ."""
+        """The table, unless it is too large or too many of its rows turn out to differ."""
         templates, totals = Templates(), []
         most = min(self.states * self.actions / LEAST_SHARING, room / (self.events * ENTRY_BYTES))
         for states in self._chunks():
@@ -201,9 +201,11 @@ class Events:
             totals.append(jax.tree.map(np.asarray, chunk.totals))
             if len(templates) > most:
                 return None
-        return templates.table(self.states, self.actions), Totals.of_chunks(totals, self.states)
+        table = templates.table(self.states, self.actions, room / ENTRY_BYTES)
+        return None if table is None else (table, Totals.of_chunks(totals, self.states))
 
     def _row_by_row(self, given: Given, room: float) -> tuple[Format, Totals] | None:
+        """The table, unless it is too large, with every row merged on its own."""
         from scipy import sparse
 
         pieces, size = [], 0

@@ -68,7 +68,8 @@ def from_events(
     """A model from `step(params, s, a, e) -> (next_state, reward, prob)` on integer scalars.
 
     Expected rewards are computed once. If the transitions fit in a table they are kept there, with
-    repeated successors merged; otherwise each backup recomputes them in chunks.
+    repeated successors merged, and a large table keeps equal rows once. Otherwise each backup
+    recomputes them in chunks.
 
     Args:
         step: a JAX function. `prob` is the chance of event e, given s and a. An event of chance 0

@@ -14,10 +14,10 @@ from softdp._core.arrays import AnyArray, concrete, is_traced, lenient, namespac
 from softdp._model.mdp import MDP, arrays_of
 from softdp._transitions.base import Format
 from softdp._transitions.dense import Dense
+from softdp._transitions.pooled import Pooled
 from softdp._transitions.ragged import Ragged
 from softdp._transitions.sharded import Sharded, split_at
 from softdp._transitions.sparse import Sparse
-from softdp._transitions.templated import Templated
 
 
 @lenient
@@ -38,13 +38,15 @@ def shard(mdp: MDP, mesh: Mesh | None = None) -> MDP:
         if table.mesh != mesh:
             raise ValueError("mdp is already sharded over other devices; shard the original model")
         return around(mdp, table)
-    if not isinstance(table, Dense | Sparse | Ragged | Templated):
+    if not isinstance(table, Dense | Sparse | Ragged | Pooled):
         raise ValueError(
             "shard needs a table: an Operator gives all its rows at once, so it cannot be split. "
             "Use softdp.Sparse, or from_events(..., mesh=mesh)."
         )
     traced = is_traced(table)
-    table = table if traced else jax.tree.map(concrete, table)  # its device may have no room to spare
+    table = (
+        table if traced else jax.tree.map(concrete, table)
+    )  # its device may have no room to spare
     places = range(mesh.size) if traced else own_devices(mesh)
     blocks = _blocks(table, dealt_states(mesh, mdp.num_states), places)
     if traced:
@@ -59,9 +61,8 @@ def _blocks(table: Format, states: np.ndarray, places: Iterable[int]) -> list[Fo
     """The rows of the devices at these places, which hold the `[n, rows]` states."""
 
     def rows(table: Format, place: int) -> Any:
-        if isinstance(table, Templated):  # only this device's rows are written out
-            template, offset = (x[..., states[place], :] for x in (table.template, table.offset))
-            return Templated(template, offset, table.moves, table.probs).tabulated()
+        if isinstance(table, Pooled):  # only this device's rows are written out
+            return Pooled(table.index[..., states[place], :], table.pool).tabulated()
         return jax.tree.map(lambda x: x[..., states[place], :, :], table)
 
     if not isinstance(table, Ragged):

@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.kernels import materialised, take, unfused
+from softdp._backend.kernels import materialised, take
 from softdp._build.assembly import SciPyMatrix
 from softdp._core.arrays import AnyArray, namespace
 from softdp._transitions.base import Format
+from softdp._transitions.pooled import Pooled
 from softdp._transitions.ragged import from_csr
-from softdp._transitions.templated import Templated
+from softdp._transitions.sparse import Sparse
 
 LEAST_ENTRIES = 2**23  # of a table; a smaller one is built before the search has been compiled
 LEAST_WIDTH = 8  # mean entries in a row; shorter rows are read faster than they are looked up
-LEAST_SHARING = 4  # rows for each template, below which the search costs more than it saves
-MOST_PADDING = 2.0  # the longest row over the mean one; past this, a ragged table is quicker
+LEAST_SHARING = 4  # pairs for each template or pooled row; fewer would not repay the look-ups
+MOST_PADDING = 3  # the longest row over the mean one; a pool is padded, also when written out
 SLOTS_PER_ROW = 4  # in a chunk's hash table, so that few different rows meet in one slot
 
 
@@ -45,24 +46,39 @@ class Templates:
         numbers[own] = [self._numbers.setdefault(key, len(self._numbers)) for key in _keys(rows)]
         self._pairs.append((numbers[twin], offset))
 
-    def table(self, states: int, actions: int) -> Format:
-        """The transitions of the first `states` states, with repeated successors merged."""
+    def table(self, states: int, actions: int, most_entries: float) -> Format | None:
+        """The transitions of the first `states` states, unless they have too many merged entries.
+
+        They are pooled if many pairs agree in both template and offset. Otherwise they are written
+        out, because a backup that adds offsets takes up to twice as long as one that reads a table.
+        """
         from scipy import sparse
 
         rows = np.frombuffer(bytearray().join(self._numbers), self._row)
         bounds = np.arange(len(rows) + 1) * rows["moves"].shape[1]
-        entries = rows["probs"].ravel(), rows["moves"].ravel(), bounds
+        entries = rows["probs"].astype(np.float64).ravel(), rows["moves"].flatten(), bounds
         matrix = sparse.csr_array(entries, shape=(len(rows), states))
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-        template, offset = (np.concatenate(x)[: states * actions] for x in zip(*self._pairs, strict=True))
-        lengths = np.diff(matrix.indptr)
-        if lengths.max() > MOST_PADDING * lengths[template].mean():
-            matrix = matrix[template]
-            matrix.indices += offset.repeat(lengths[template])
-            return from_csr(matrix, actions)
-        moves, probs = (x[:, 0] for x in jax.tree.leaves(from_csr(matrix, 1, padded=True)))
-        return Templated(template.reshape(-1, actions), offset.reshape(-1, actions), moves, probs)
+        matrix = matrix.astype(rows["probs"].dtype)
+        template, offset = np.concatenate(self._pairs, 1)[:, : states * actions]
+        lengths = np.diff(matrix.indptr)[template]
+        if lengths.sum() > most_entries:
+            return None
+
+        def written_out(pairs: np.ndarray | slice) -> SciPyMatrix:
+            chosen = matrix[template[pairs]]
+            chosen.indices += offset[pairs].repeat(lengths[pairs])
+            return chosen
+
+        keys = template.astype(np.int64) * states + offset
+        _, firsts, index = np.unique(keys, return_index=True, return_inverse=True)
+        uneven = lengths.max() > MOST_PADDING * lengths.mean()
+        if uneven or len(firsts) * LEAST_SHARING > len(keys):
+            return from_csr(written_out(slice(None)), actions)
+        pool = from_csr(written_out(firsts), 1, padded=True)
+        assert isinstance(pool, Sparse)
+        return Pooled(index.astype(np.int32).reshape(states, actions), pool)
 
 
 def promising(successors: Array, probs: Array, merged: SciPyMatrix, pairs: int) -> bool:
@@ -89,7 +105,7 @@ def match(successors: Array, probs: Array) -> tuple[Array, Array]:
     own = jnp.arange(rows, dtype=np.int32)
     twin = materialised(take(jnp.full(slots, rows, np.int32).at[slot].min(own), slot))
     same = ((moves == take(moves, twin)) & (probs == take(probs, twin))).all(-1)
-    return jnp.where(same, twin, own), offset
+    return jnp.where(same, twin, own), jnp.asarray(offset)
 
 
 def _shifted(successors: AnyArray, probs: AnyArray) -> tuple[AnyArray, AnyArray]:
