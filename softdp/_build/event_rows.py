@@ -185,9 +185,11 @@ class Events:
                 return None
             every = evaluate_rows(self, given, np.arange(self.states, dtype=np.int32))
             return Sparse(every.successors, every.probs), every.totals
-        matrix = self.merged(evaluated)[0]
+        matrix, totals = self.merged(evaluated)
         if matrix.nnz * ENTRY_BYTES * self.states / self.chunk > room:
             return None
+        if self.chunk == self.states:  # the sample is the whole model
+            return from_csr(matrix, self.actions), totals
         repeats = promising(evaluated.successors, evaluated.probs, matrix, pairs)
         return (repeats and self._from_templates(given, room)) or self._row_by_row(given, room)
 
