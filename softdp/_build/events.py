@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from softdp._build.event_rows import Events, Given, Step
+from softdp._build.event_rows import CHUNK, Events, Given, Step
 from softdp._build.event_shards import sharded_table
 from softdp._build.placement import around, line_of
 from softdp._core.arrays import AnyArray, as_array, concrete, lenient, to_device
@@ -99,7 +99,9 @@ def from_events(
         pairs * PAIR_BYTES if pairs < INDEX_LIMIT else math.inf, what, "Coarsen the states."
     )
     share = TABLE_SHARE if mesh is None else SHARD_SHARE
-    room = memory_limit() * share if max_table_bytes is None else max_table_bytes
+    room = max_table_bytes
+    if room is None:  # one chunk is evaluated in any case, so it needs no look-up of the limit
+        room = math.inf if pairs * model.events <= CHUNK else memory_limit() * share
     params = jax.tree.map(lambda x: to_device(as_array("params", x)), params)
 
     given = Given(params, _sure_exit(model, options.get("exit_prob")))
