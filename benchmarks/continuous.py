@@ -1,4 +1,4 @@
-"""Continuous actions: many projections at once, and the pendulum at many temperatures."""
+"""Continuous actions: many projections, the pendulum at many temperatures, and MountainCar."""
 
 import functools
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.scipy.ndimage import map_coordinates
 
 import softdp
 from benchmarks import textbook
@@ -20,6 +21,8 @@ SAME_KL = 0.002  # Adam has reached our KL when its mean is no more than this ab
 def suite(scale: str) -> Iterator[Row]:
     yield projections(scale)
     yield temperatures(scale)
+    for side in (15,) if scale == "tiny" else (51, 301):
+        yield mountain_car(side)
 
 
 def q_fn(state, u):
@@ -139,3 +142,49 @@ def temperatures(scale: str) -> Row:
         None if scale == "tiny" else 20,
         {"first call s": ours.first},
     )
+
+
+def drive(x, u, noise=None):
+    speed = jnp.clip(x[1] + 0.001 * (u - 1) - 0.0025 * jnp.cos(3 * x[0]), -0.07, 0.07)
+    place = jnp.clip(x[0] + speed, -1.2, 0.6)
+    return jnp.stack([place, jnp.where((place <= -1.2) & (speed < 0), 0, speed)])
+
+
+def arrives(x, u, after):
+    return (after[0] >= 0.5) & (after[1] >= 0)
+
+
+def step_cost(x, u):
+    return -1.0
+
+
+def mountain_car(side: int) -> Row:
+    """From the dynamics to the values, against value iteration with bilinear interpolation."""
+    grid, discount = softdp.continuous.Grid([-1.2, -0.07], [0.6, 0.07], side), 0.99
+    points = jnp.asarray(grid.points)
+    tol = 1e-6 if points.dtype == np.float64 else 0.1
+
+    def ours():
+        model = softdp.continuous.discretise(
+            drive, step_cost, discount, states=grid, actions=3, done=arrives
+        )
+        return softdp.continuous.solve(model, 0.0, tol=tol).discrete.value
+
+    @jax.jit
+    def plain(points):
+        after = jax.vmap(jax.vmap(drive, (0, None), 1), (None, 0), 1)(points, jnp.arange(3))
+        places = [(after[i] - grid.low[i]) / grid.spacing[i] for i in range(2)]
+        kept = discount * ~arrives(None, None, after)
+
+        def sweep(state):
+            ahead = map_coordinates(state[0].reshape(side, side), places, 1, mode="nearest")
+            value = (kept * ahead).max(0) - 1
+            return value, jnp.abs(value - state[0]).max() * discount / (1 - discount)
+
+        start = jnp.zeros(grid.size), jnp.inf
+        return jax.lax.while_loop(lambda state: state[1] > tol, sweep, start)[0]
+
+    own, peer = measure(ours), measure(lambda: plain(points))
+    error = float(jnp.abs(own.result - peer.result).max())
+    work = f"MountainCar, {side}x{side} states"
+    return Row(work, own.best, error, 2 * tol, "value iteration in plain JAX", peer.best, 1)

@@ -1,4 +1,4 @@
-"""This package solves V = α log ∫ exp(Q/α) du for continuous states and actions on boxes."""
+"""This package solves V = α log ∫ exp(Q/α) du on a box of states, or its sum over actions."""
 
 from softdp.continuous._error import discretisation_error
 from softdp.continuous._grid import Grid, Normal

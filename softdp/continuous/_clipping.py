@@ -3,7 +3,8 @@
 The measure is the discounted share of time spent in states that were clipped,
 (1 − γ) Σ γᵗ Pr(xₜ was clipped). Clipping moves a value by at most that share of the gap between
 the values at the edge and beyond it, over 1 − γ. It has no units, and it does not rely on the
-reward inside the box to tell what lies outside.
+reward inside the box to tell what lies outside. Where episodes end, the share is of the episode's
+discounted length, in place of 1/(1 − γ).
 """
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from softdp._api.evaluate import evaluate
-from softdp._core.arrays import AnyArray, concrete
+from softdp._core.arrays import AnyArray, as_array, concrete, where
 from softdp._core.checks import first_index
 from softdp._model.mdp import MDP
 from softdp._projection.derivative import frozen
@@ -25,6 +26,7 @@ MIDDLE = 1e-3
 # at the edge leave any box, however wide.
 OVERALL = 0.05
 ACCURACY = 0.01  # of a share, relative to the stricter limit; a verdict needs no more
+LONGEST = 1e4  # steps; an undiscounted episode is judged over about this many, as it may never end
 
 
 def leaves_box(
@@ -54,11 +56,20 @@ def leaves_box(
     if at_once is not None and at_once.max() <= MIDDLE:  # no share can be larger
         return None
 
+    ends = model._system.done is not None
+    if ends:
+        discount = as_array("discount", mdp.discount)
+        mdp = mdp.replace(discount=where(discount < 1, discount, 1 - 1 / LONGEST))
+    most_leak = 1 if ends else jnp.maximum(1 - mdp.discount, jnp.finfo(mdp.dtype).eps)
+
+    def collected(rewards: jax.Array) -> jax.Array:
+        tol = ACCURACY * MIDDLE / most_leak
+        return evaluate(mdp.replace(rewards=rewards), policy, tol=tol, strict=False).value
+
+    leak = 1 / collected(jnp.ones_like(anyhow)) if ends else (1 - mdp.discount)[..., None]
+
     def shares(chance: jax.Array) -> tuple[jax.Array, jax.Array]:
-        counting = mdp.replace(rewards=chance)
-        tol = ACCURACY * MIDDLE / jnp.maximum(1 - mdp.discount, jnp.finfo(mdp.dtype).eps)
-        times = evaluate(counting, policy, tol=tol, strict=False).value
-        share = times * (mdp.discount * (1 - mdp.discount))[..., None]
+        share = collected(chance) * mdp.discount[..., None] * leak
         return share[..., _middle(model.states)].max(-1), share.mean(-1)
 
     middle, overall = shares(anyhow)

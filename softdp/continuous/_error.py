@@ -8,7 +8,6 @@ import numpy as np
 
 from softdp._api.solve import solve as solve_discrete
 from softdp._core.arrays import lenient
-from softdp._model.mdp import MDP
 from softdp.continuous._grid import Grid
 from softdp.continuous._solution import Solution
 
@@ -40,17 +39,15 @@ def _on_a_wider_box(solution: Solution) -> jax.Array:
     margin = extra * grid.spacing
     wide = Grid(grid.low - margin, grid.high + margin, grid.shape + 2 * extra, grid.periodic)
     system = dataclasses.replace(model._system, states=wide)
-    actions = model.actions.points.astype(dtype)
 
     # The user's functions need not be defined out there. Such a state acts as the edge does.
-    rewards, rows, _ = system.table(actions)
-    allowed = rewards != -jnp.inf
-    sound = jnp.isfinite(rewards) & jnp.isfinite(rows.probs).all(-1)
+    rows = system.table(model.actions)
+    allowed = rows.rewards != -jnp.inf
+    sound = jnp.isfinite(rows.rewards) & jnp.isfinite(rows.probs).all(-1)
     defined = (sound | ~allowed).all(-1) & allowed.any(-1)
     states = jnp.where(defined[:, None], wide.points, wide.points.clip(grid.low, grid.high))
-    rewards, rows, _ = system.table(actions, states.astype(dtype))
+    mdp = system.table(model.actions, states.astype(dtype)).mdp(model._discount, model.actions)
 
-    mdp = MDP(rows, rewards, model._discount, action_weights=model.actions.weights)
     places = np.indices(grid.shape).reshape(grid.dim, -1) + extra[:, None]
     inner = np.ravel_multi_index(tuple(places), wide.shape)
     return solve_discrete(mdp, solution.alpha).value[..., inner]

@@ -9,16 +9,15 @@ from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from softdp._api.solve import solve as solve_discrete
-from softdp._core.arrays import as_array, lenient
+from softdp._core.arrays import AnyArray, as_array, lenient
 from softdp._core.checks import Checks, count
 from softdp._core.records import record, static
 from softdp._core.status import ConvergenceError, Status
 from softdp._model.mdp import MDP
 from softdp._projection.distributions import Distribution
 from softdp._projection.families import Family
-from softdp._transitions.sparse import Sparse
 from softdp.continuous._clipping import leaves_box
-from softdp.continuous._model import Model
+from softdp.continuous._model import Model, Rows
 from softdp.continuous._solution import Solution, project_at, solve
 
 FIT_STEPS = 100  # in one projection; a state keeps its old policy if they do not suffice
@@ -80,14 +79,18 @@ def projected_policy_iteration(
 
     Args:
         alpha: one temperature > 0.
-        tol: stop once no value rises by more than `tol` · α/(1 − γ), or `tol` nats a step.
+        tol: stop once no value rises by more than `tol` nats a step, which is `tol` · α/(1 − γ)
+            if episodes never end.
         max_iter: the most policies to evaluate.
         strict: if False, return the last policy when `max_iter` is reached.
 
     Raises:
         ValueError: if the optimal or the projected policy leaves the box too often; see `solve`.
+        TypeError: if the model's actions are discrete.
     """
     _require_concrete(model, alpha, key, tol, max_iter)
+    if isinstance(model, Model):
+        model._action_grid("projected_policy_iteration")
     if as_array("alpha", alpha).ndim:
         raise ValueError("alpha must be a scalar")
     Checks().refuse("tol", ~(as_array("tol", tol) > 0), np.asarray(tol), "is {}; it must be > 0")
@@ -103,8 +106,8 @@ def projected_policy_iteration(
         policy = _better(model, value, optimal.alpha, new if policy is None else policy, new)
         followed, leaving = _following(model, policy, optimal.alpha)
         value = solve_discrete(followed, init=value).value
-        enough = tol * optimal.alpha / (1 - model._discount)
-        converged = bool(history and (value - history[-1]).max() <= enough)
+        enough = tol * optimal.alpha * _lifetime(model, followed)
+        converged = bool(history and (value - history[-1] <= enough).all())
         history.append(value)
     assert policy is not None
     if leaving.size:
@@ -119,6 +122,13 @@ def projected_policy_iteration(
     return result
 
 
+def _lifetime(model: Model, followed: MDP) -> AnyArray:
+    """The discounted number of steps that a policy takes from each state."""
+    if model._system.done is None:
+        return 1 / (1 - model._discount)
+    return solve_discrete(followed.replace(rewards=np.ones(followed.rewards.shape))).value
+
+
 def _require_concrete(*arguments: object) -> None:
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
         raise TypeError(
@@ -131,7 +141,7 @@ def _require_concrete(*arguments: object) -> None:
 def _project_all(
     model: Model, value: Array, alpha: Array, family: Family, key: Array
 ) -> tuple[Distribution, Array]:
-    grid = model.actions
+    grid = model._action_grid("project")
     scan = max(SCAN_PER_ACTION * grid.size, LEAST_SCAN) if grid.dim == 1 else None
 
     def at(x: Array) -> tuple[Distribution, Array]:
@@ -171,10 +181,12 @@ def _better(
 def _following(model: Model, policy: Distribution, alpha: jax.Array) -> tuple[MDP, jax.Array]:
     """The model in which a policy is the only action, and its chances of leaving the box."""
     actions, weights, density = _nodes(policy)
-    rewards, rows, leaving = model._system.table(actions)
-    mixed = Sparse(
-        rows.next_states.reshape(len(rewards), 1, -1),
-        (weights[..., None] * rows.probs).reshape(len(rewards), 1, -1),
+    rows = model._system.table(actions)
+    mixed = Rows(
+        (weights * (rows.rewards - alpha * density)).sum(1, keepdims=True),
+        rows.next_states.reshape(len(weights), 1, -1),
+        (weights[..., None] * rows.probs).reshape(len(weights), 1, -1),
+        None if rows.exit_prob is None else (weights * rows.exit_prob).sum(1, keepdims=True),
+        (weights[..., None] * rows.leaving).sum(1, keepdims=True),
     )
-    reward = (weights * (rewards - alpha * density)).sum(1, keepdims=True)
-    return MDP(mixed, reward, model._discount), (weights[..., None] * leaving).sum(1, keepdims=True)
+    return mixed.mdp(model._discount, 1), mixed.leaving

@@ -14,8 +14,10 @@ from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
 from softdp._api.solve import solve as solve_discrete
-from softdp._core.arrays import AnyArray, concrete, lenient
+from softdp._core.arrays import AnyArray, as_array, concrete, lenient
 from softdp._core.checks import Checks, first_index, shaped
+from softdp._core.derivatives import spoil
+from softdp._core.integers import wide_integers
 from softdp._core.records import record
 from softdp._core.status import Status
 from softdp._model.results import Solution as DiscreteSolution
@@ -26,7 +28,7 @@ from softdp._projection.projection import Projection, positive_alpha, project
 from softdp._regularisers.shannon import Shannon
 from softdp.continuous._clipping import leaves_box
 from softdp.continuous._grid import Grid
-from softdp.continuous._model import Model, System
+from softdp.continuous._model import Model, System, action_points
 
 
 class CoarseActionsWarning(UserWarning):
@@ -36,6 +38,9 @@ class CoarseActionsWarning(UserWarning):
 @record
 class Solution:
     """The result of `solve`. A method's result has the axes of α, then those of its arguments.
+
+    Discrete actions are integers `u[...]`, without the axis D. Integrals over them are plain sums,
+    so a density is a probability.
 
     Attributes:
         model: the `Model`.
@@ -64,10 +69,18 @@ class Solution:
         """The density of the optimal policy."""
         return jnp.exp(self.log_density(x, u))
 
+    def policy(self, x: ArrayLike) -> Array:
+        """`[..., A]`, the probabilities of the discrete or grid actions at the states `x[..., X]`.
+
+        On the grid, this is `discrete.policy`.
+        """
+        return _everywhere(_policy, self, self._states(x))
+
     def sample(self, key: Array, x: ArrayLike) -> Array:
         """One action `[..., D]` per state: a random grid action, spread over its cell.
 
-        It is not differentiable; `log_density` is.
+        A discrete action is an integer `[...]`, or −1 where the values are NaN. A sample is not
+        differentiable; `log_density` is.
         """
         x = self._states(x)
         message = (
@@ -85,7 +98,12 @@ class Solution:
 
     @property
     def coarseness(self) -> Array:
-        """`[..., S]`, the action spacing in standard deviations of the policy, at worst."""
+        """`[..., S]`, the action spacing in standard deviations of the policy, at worst.
+
+        It is 0 for discrete actions, whose sum is exact.
+        """
+        if not isinstance(self.model.actions, Grid):
+            return jnp.zeros_like(self.discrete.value)
         return _coarseness(self.discrete, self.model.actions)
 
     @property
@@ -97,12 +115,23 @@ class Solution:
         return shaped("x", x, (self.model.states.dim,)).astype(self.model.mdp.dtype)
 
     def _actions(self, u: ArrayLike) -> AnyArray:
-        return shaped("u", u, (self.model.actions.dim,)).astype(self.model.mdp.dtype)
+        actions = self.model.actions
+        if isinstance(actions, Grid):
+            return shaped("u", u, (actions.dim,)).astype(self.model.mdp.dtype)
+        u = as_array("u", u)
+        if u.dtype.kind not in "iu":
+            raise ValueError(f"u must hold integers, as the actions are discrete; got {u.dtype}")
+        u = wide_integers(u)
+        problem = f"is {{}}; actions are numbered 0 to {actions - 1}"
+        Checks().refuse("u", (u < 0) | (u >= actions), u, problem)
+        return u.clip(-1, actions).astype(np.int32)[..., None]
 
 
 @lenient
 def solve(model: Model, alpha: ArrayLike, *, warn: bool = True, **options: Any) -> Solution:
     """`softdp.solve` on `model.mdp`, at `[...]` temperatures > 0, with the same `options`.
+
+    With discrete actions, a temperature may also be 0.
 
     Raises:
         ValueError: if the optimal policy leaves the box of states often enough to matter, unless
@@ -114,11 +143,14 @@ def solve(model: Model, alpha: ArrayLike, *, warn: bool = True, **options: Any) 
     if not isinstance(model, Model):
         raise TypeError(f"expected the result of discretise, got {type(model).__name__}")
     checks = Checks()
-    alpha = positive_alpha(checks, alpha, model.mdp.dtype)
-    if concrete(checks.valid) is None:
-        alpha = jnp.where(alpha > jnp.finfo(alpha.dtype).tiny, alpha, jnp.nan)
+    if isinstance(model.actions, Grid):
+        alpha = positive_alpha(checks, alpha, model.mdp.dtype)
+        if concrete(checks.valid) is None:
+            alpha = jnp.where(alpha > jnp.finfo(alpha.dtype).tiny, alpha, jnp.nan)
+    else:
+        alpha = as_array("alpha", alpha)
     discrete = _inside_box(model, alpha, solve_discrete(model.mdp, alpha, **options))
-    solution = Solution(model, jnp.asarray(alpha), discrete)
+    solution = Solution(model, jnp.asarray(alpha, model.mdp.dtype), discrete)
     if warn and (coarse := concrete(solution.coarseness)) is not None and (coarse > 1).any():
         lane = first_index((coarse > 1).any(-1), coarse.shape[:-1])
         shown = np.broadcast_to(np.asarray(concrete(alpha)), coarse.shape[:-1])[lane]
@@ -156,23 +188,40 @@ def project_at(
     **options: Any,
 ) -> Projection:
     """The projection at one state of the Q that follows from `value`."""
-    if isinstance(family, Family) and family.dim != model.actions.dim:
-        raise ValueError(f"family has dim {family.dim}, but actions have {model.actions.dim}")
+    dim = model._action_grid("project").dim
+    if isinstance(family, Family) and family.dim != dim:
+        raise ValueError(f"family has dim {family.dim}, but actions have {dim}")
     q_fn = Partial(System.q, model._system, model.mdp.discount, value, x)
     return project(q_fn, alpha, family, key=key, bounds=model.bounds, **options)
 
 
-# These take the model, one lane's α and grid values, and one point.
+# These take the model, one lane's α and grid values, and one point. A discrete action is `u[1]`.
 
 
 def _q(model: Model, alpha: Array, value: Array, x: Array, u: Array) -> Array:
-    return model._system.q(model.mdp.discount, value, x, u)
+    q = functools.partial(model._system.q, model.mdp.discount, value, x)
+    if isinstance(model.actions, Grid):
+        return q(u)
+    return jnp.where((u[0] >= 0) & (u[0] < model.actions), q(u[0]), jnp.nan)
 
 
 def _grid_q(model: Model, alpha: Array, value: Array, x: Array) -> Array:
-    """Q + α log w at the grid actions."""
-    q = jax.vmap(lambda u: _q(model, alpha, value, x, u))(model.actions.points.astype(x.dtype))
+    """Q + α log w at the model's actions."""
+    at = functools.partial(model._system.q, model.mdp.discount, value, x)
+    q = jax.vmap(at)(jnp.asarray(action_points(model.actions, x.dtype)))
+    if not isinstance(model.actions, Grid):
+        return q
     return q + alpha * np.log(model.actions.weights).astype(x.dtype)
+
+
+def _policy(model: Model, alpha: Array, value: Array, x: Array) -> Array:
+    q = _grid_q(model, alpha, value, x)
+    return spoil(Shannon().policy(q, alpha, None, 0), _is_undefined(q))
+
+
+def _is_undefined(q: Array) -> Array:
+    """Whether the lane has failed, or the state allows no action."""
+    return jnp.isnan(q).any(-1) | (q == -jnp.inf).all(-1)
 
 
 def _value(model: Model, alpha: Array, value: Array, x: Array) -> Array:
@@ -180,6 +229,10 @@ def _value(model: Model, alpha: Array, value: Array, x: Array) -> Array:
 
 
 def _log_density(model: Model, alpha: Array, value: Array, x: Array, u: Array) -> Array:
+    if not isinstance(model.actions, Grid):
+        q = _grid_q(model, alpha, value, x)
+        logs = Shannon().log_policy(q, alpha, None, 0)
+        return spoil(logs[u[0]], _is_undefined(q) | (u[0] < 0) | (u[0] >= len(q)))
     low, high = jnp.asarray(model.bounds, u.dtype)
     advantage = _q(model, alpha, value, x, u) - _value(model, alpha, value, x)
     return jnp.where(((u < low) | (u > high)).any(), -jnp.inf, advantage / alpha)
@@ -192,7 +245,7 @@ def _everywhere(function: Callable, solution: Solution, *points: Array) -> Array
     lanes = value.shape[:-1] + (1,) * rank
     alpha = jnp.broadcast_to(solution.alpha, value.shape[:-1]).reshape(lanes)
     core = ",".join(["()", "(s)", "(x)", "(u)"][: 2 + len(points)])
-    out = "(a)" if function is _grid_q else "()"
+    out = "(a)" if function in (_grid_q, _policy) else "()"
     mapped = jnp.vectorize(functools.partial(function, solution.model), signature=f"{core}->{out}")
     return mapped(alpha, value.reshape(*lanes, -1), *points)
 
@@ -201,6 +254,10 @@ def _everywhere(function: Callable, solution: Solution, *points: Array) -> Array
 @lenient
 def _sample(solution: Solution, key: Array, x: Array) -> Array:
     grid, (first, second) = solution.model.actions, jax.random.split(key)
+    if not isinstance(grid, Grid):
+        policy = _everywhere(_policy, solution, x)
+        chosen = jax.random.categorical(key, jnp.log(policy))
+        return jnp.where(jnp.isnan(policy).any(-1), -1, chosen)
     q = _everywhere(_grid_q, solution, x)
     alpha = solution.alpha.reshape(solution.alpha.shape + (1,) * x.ndim)
     chosen = jax.random.categorical(first, (q - q.max(-1, keepdims=True)) / alpha)
