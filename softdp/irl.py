@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.special import xlogy
 from numpy.typing import ArrayLike
 
 from softdp._api.simulate import Trajectory
@@ -34,6 +36,15 @@ Episodes = Trajectory | Iterable[Sequence[ArrayLike]]  # or the (states, actions
 DEFAULT_TOL = {"float32": 1e-4, "float64": 1e-8}
 MOST_COUNT = 1e30  # leaves room to sum the counts in float32
 PROBES = 8  # random directions, which size a parameter's effect to within about a quarter
+NUDGE = 1e-4  # wakes a weight of 0, and its square and cube are still far from underflow
+BENT = 1e-3  # a relative change in a parameter's effect that rounding cannot explain
+# A network goes on fitting noise along its flat directions, so its gradient never vanishes. Such a
+# run is judged by its last steps instead; see `_has_levelled_off`.
+LAST_STEPS = 100  # enough for L-BFGS to renew its memory ten times
+INSIGNIFICANT = 2.0  # nats; a likelihood-ratio test at 5% cannot tell such a gain from none
+STALLED = 0.1  # nats; at this pace, an insignificant gain takes twice the default `max_steps`
+STEEPEST = 0.05  # a larger `gradient_norm` is a slope, however few the choices are
+FRACTIONAL_CHOICES = 1e5  # counts that are not whole tell no sample size, and stand for this one
 _LBFGS = optax.lbfgs()
 NO_DERIVATIVE = (
     "irl.fit is not differentiable. Differentiate irl.log_likelihood of a solve at the fitted "
@@ -48,7 +59,8 @@ class Fit:
     Attributes:
         params: the estimate.
         log_likelihood: Σ count · log π there.
-        converged: whether `gradient_norm` fell to the tolerance.
+        converged: whether `gradient_norm` fell to the tolerance. By default, a nonlinear reward
+            has also converged if its likelihood has levelled off as far as the data can tell.
         gradient_norm: the largest entry of the mean log-likelihood's gradient, with each
             parameter measured by its effect on rewards/α, so that its unit does not matter.
         steps: optimiser steps taken.
@@ -134,7 +146,8 @@ def fit(
         data: an array of counts, shaped as `counts` gives them, or anything that `counts` takes.
         alpha: the temperature, > 0.
         optimizer: any optax optimiser; L-BFGS by default.
-        tol: for `Fit.gradient_norm`; by default 1e-8 in float64 and 1e-4 in float32.
+        tol: for `Fit.gradient_norm`; by default 1e-8 in float64 and 1e-4 in float32. If it
+            is given, nothing else counts as convergence.
         init, optimizer_state: a warm start for the values and the optimiser.
     """
     arrays_of(mdp)
@@ -160,7 +173,7 @@ def fit(
     mdp, alpha, observed, start, rewards = refuse_derivative(
         (mdp, alpha, observed, start, rewards), NO_DERIVATIVE
     )
-    return _fit(reward_fn, optimizer, mdp, alpha, observed, start, *limits)
+    return _fit(reward_fn, optimizer, mdp, alpha, observed, start, *limits, tol is None)
 
 
 def _observed(checks: Checks, mdp: MDP, data: AnyArray | Episodes) -> AnyArray:
@@ -185,6 +198,8 @@ class _State(NamedTuple):
     params: Any
     optimizer: Any
     solution: Solution
+    slope: Array  # [S, A], the gradient of the loss in the rewards
+    earlier: Array  # the loss `LAST_STEPS` before `max_steps`, or inf
     gradient_norm: Array
     steps: Array
     running: Array
@@ -200,16 +215,20 @@ def _fit(
     start: tuple,
     max_steps: Array,
     tol: Array,
+    may_level_off: Array,
 ) -> Fit:
     @jax.jit
-    def loss(params: Any, value: Array) -> tuple[Array, Solution]:
-        solution = solve(mdp.replace(rewards=reward_fn(params)), alpha, init=value)
+    def loss(rewards: Array, value: Array) -> tuple[Array, Solution]:
+        solution = solve(mdp.replace(rewards=rewards), alpha, init=value)
         return -log_likelihood(solution, observed) / observed.sum(), solution
 
     def step(state: _State) -> _State:
         params, value = state.params, state.solution.value
-        (level, solution), grad = jax.value_and_grad(loss, has_aux=True)(params, value)
-        size = _scaled_norm(reward_fn, params, grad) * alpha
+        rewards, pull_back = jax.vjp(reward_fn, params)
+        (level, solution), slope = jax.value_and_grad(loss, has_aux=True)(rewards, value)
+        (grad,) = pull_back(slope)
+        size = (_scaled(grad, _units(reward_fn, params)).max(initial=0) * alpha).astype(alpha.dtype)
+        earlier = jnp.where(state.steps == max_steps - LAST_STEPS, level, state.earlier)
         running = (size > tol) & (state.steps < max_steps)
 
         def move() -> tuple[Any, Any]:
@@ -219,22 +238,33 @@ def _fit(
                 params,
                 value=level,
                 grad=grad,
-                value_fn=lambda trial: loss(trial, solution.value)[0],
+                value_fn=lambda trial: loss(reward_fn(trial), solution.value)[0],
             )
             return optax.apply_updates(params, updates), after
 
         moved, memory = lax.cond(running, move, lambda: (params, state.optimizer))
-        return _State(moved, memory, solution, size, state.steps + running, running)
+        return _State(moved, memory, solution, slope, earlier, size, state.steps + running, running)
 
     params, optimizer_state, value = start
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(loss, params, value)[1])
+    slope = jnp.zeros_like(jax.eval_shape(reward_fn, params))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(loss, slope, value)[1])
     blank = Solution(**{**vars(blank), "value": value})
-    first = _State(params, optimizer_state, blank, alpha, jnp.int32(0), jnp.array(True))
+    never = jnp.full_like(alpha, jnp.inf)
+    first = _State(
+        params, optimizer_state, blank, slope, never, alpha, jnp.int32(0), jnp.array(True)
+    )
     last = lax.while_loop(lambda state: state.running, step, first)
+
+    units = _units(reward_fn, last.params)
+    hidden = (_hidden_norm(reward_fn, last.params, units, last.slope) * alpha).astype(alpha.dtype)
+    last = last._replace(gradient_norm=jnp.maximum(last.gradient_norm, hidden))
+    # Linear rewards have no curved valleys to creep along, so the gradient is their only test.
+    bent = (jnp.abs(units - _units(reward_fn, params)) > BENT * units).any()
+    levelled = may_level_off & bent & _has_levelled_off(last, observed, optimizer is _LBFGS)
     return Fit(
         params=last.params,
         log_likelihood=log_likelihood(last.solution, observed),
-        converged=last.gradient_norm <= tol,
+        converged=(last.gradient_norm <= tol) | levelled,
         gradient_norm=last.gradient_norm,
         steps=last.steps,
         solution=last.solution,
@@ -242,16 +272,56 @@ def _fit(
     )
 
 
-def _scaled_norm(reward_fn: Callable[[Any], Array], params: Any, grad: Any) -> Array:
-    """max|gradient|, with each entry divided by the root mean square of ∂rewards/∂parameter."""
+def _units(reward_fn: Callable[[Any], Array], params: Any) -> Array:
+    """The root mean square of ∂rewards/∂parameter, for all parameters in one vector."""
     rewards, pull_back = jax.vjp(reward_fn, params)
     probes = jax.random.normal(jax.random.key(0), (PROBES, *rewards.shape), rewards.dtype)
-    (effects,) = jax.vmap(pull_back)(jnp.where(jnp.isfinite(rewards), probes, 0))
-
-    def scaled(gradient: Array, effect: Array) -> Array:
-        unit = jnp.sqrt(jnp.mean(effect**2, 0) / rewards.size)
-        return jnp.abs(gradient / jnp.where(unit > 0, unit, 1)).max(initial=0)
-
-    return (
-        jnp.stack(jax.tree.leaves(jax.tree.map(scaled, grad, effects))).max().astype(rewards.dtype)
+    effects = jax.vmap(lambda probe: ravel_pytree(pull_back(probe))[0])(
+        jnp.where(jnp.isfinite(rewards), probes, 0)
     )
+    return jnp.sqrt(jnp.mean(effects**2, 0) / rewards.size)
+
+
+def _scaled(grad: Any, units: Array) -> Array:
+    """|gradient| in these units."""
+    return jnp.abs(ravel_pytree(grad)[0]) / jnp.where(units > 0, units, 1)
+
+
+def _hidden_norm(
+    reward_fn: Callable[[Any], Array], params: Any, units: Array, slope: Array
+) -> Array:
+    """The largest scaled gradient, just beside `params`, of those that are 0 and have no effect.
+
+    A network whose weights are all 0 has no gradient, although it has fitted nothing.
+    """
+    flat, unravel = ravel_pytree(params)
+    asleep = (flat == 0) & (units == 0)
+    nudge = NUDGE * jax.random.normal(jax.random.key(1), flat.shape, flat.dtype)
+    beside = unravel(jnp.where(asleep, nudge, flat))
+    scaled = _scaled(jax.vjp(reward_fn, beside)[1](slope), _units(reward_fn, beside))
+    return scaled.max(initial=0, where=asleep & ~jnp.isnan(scaled))
+
+
+def _has_levelled_off(last: _State, observed: Array, searches_lines: bool) -> Array:
+    """Whether what a run may still gain is too little for these data to tell from noise.
+
+    No policy is likelier than the observed frequencies. The true one falls short of them by half
+    a χ² variable, with a degree of freedom for each further action in a visited state. A fit that
+    comes as close, and has slowed down, is done. One that does not may be the best that its
+    rewards can do, but a stall shows that only if the optimiser chooses its own step lengths.
+    """
+    visits, total = observed.sum(-1, keepdims=True), observed.sum()
+    sampled = (observed == jnp.round(observed)).all()
+    choices = jnp.where(sampled, total, FRACTIONAL_CHOICES)
+    loss = -log_likelihood(last.solution, observed) / total
+    least = -xlogy(observed, observed / jnp.where(visits > 0, visits, 1)).sum() / total
+    shortfall, gain = choices * (loss - least), choices * jnp.abs(last.earlier - loss)
+
+    others = (last.solution.log_policy > -jnp.inf).sum(-1, keepdims=True) - 1
+    expected = jnp.where(sampled & (visits > 0), others, 0).sum() / 2
+    deviation = jnp.sqrt(expected)
+    explains = shortfall <= INSIGNIFICANT + expected + 2 * deviation
+    slowed, stalled = gain <= INSIGNIFICANT + deviation, (gain <= STALLED) & searches_lines
+    # A step in one parameter gains about half the square of its gradient for each choice.
+    level = last.gradient_norm <= jnp.minimum(jnp.sqrt(2 * INSIGNIFICANT / choices), STEEPEST)
+    return level & ((explains & slowed) | stalled)

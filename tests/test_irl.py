@@ -45,6 +45,29 @@ def test_another_optimiser_resumes_and_reports_that_it_has_not_converged():
     assert_allclose(resumed.params["weights"], whole.params["weights"])
 
 
+def network(layers):
+    (first, bias), last = layers
+    return jnp.tanh(np.linspace(-1, 1, 30, dtype=first.dtype)[:, None] @ first + bias) @ last
+
+
+def test_a_network_converges_when_it_has_fitted_and_only_then(precision):
+    mdp = softdp.problems.replacement(30, 0.95, cost=4.0, wear=1.5)
+    random = np.random.default_rng(0)
+    policy = np.asarray(softdp.solve(mdp, 1.0).policy, float)
+    seen = np.stack([random.multinomial(20, row / row.sum()) for row in policy])
+    start = (random.normal(size=(1, 32)), np.zeros(32)), random.normal(size=(32, 2)) / 6
+    true = (seen * np.log(policy)).sum()
+
+    fit = irl.fit(mdp, network, start, seen)
+    assert fit.converged and fit.log_likelihood > true
+    assert precision == "float32" or fit.gradient_norm > 1e-8  # so it has levelled off
+    assert not irl.fit(mdp, network, fit.params, seen, max_steps=100, tol=1e-12).converged
+    for steps in 3, 100:  # by the second, the likelihood is high but has only just risen
+        assert not irl.fit(mdp, network, start, seen, max_steps=steps).converged
+    stuck = irl.fit(mdp, network, jax.tree.map(np.zeros_like, start), seen)
+    assert not stuck.converged and stuck.log_likelihood < true - 10
+
+
 def test_counts_and_bad_data():
     mdp = goto(rewards=[[0, -np.inf], [0, 0]]).mdp()
     assert irl.counts(mdp, [([0, 1, 1], [0, 1, 1]), ([1], [0])]).tolist() == [[1, 0], [1, 2]]
