@@ -1,4 +1,4 @@
-"""`evaluate` against the same job in plain JAX, which is one dense `jnp.linalg.solve`."""
+"""`evaluate` and `successor_features` against plain JAX, which is one `jnp.linalg.solve`."""
 
 from collections.abc import Callable, Iterator
 
@@ -41,11 +41,42 @@ def rows(name: str, table: models.Table, dense: bool, count: int, seed: int) -> 
         yield Row(f"{work}, {name}", own.best, error, 2 * TOL, "plain JAX", peer.best, 1)
 
 
+def successors(name: str, table: models.Table, dense: bool, count: int, seed: int) -> Row:
+    random, mdp = np.random.default_rng(seed), table.mdp(dense)
+    policy = jax.nn.softmax(random.normal(size=table.rewards.shape))
+    features, transitions = jnp.asarray(random.random((*policy.shape, count))), table.dense()
+
+    @jax.jit
+    def ours(mdp: softdp.MDP, policy: jax.Array, features: jax.Array) -> tuple:
+        result = softdp.successor_features(mdp, policy, features)
+        return result.value, result.q
+
+    @jax.jit
+    def plain(transitions: jax.Array, policy: jax.Array, features: jax.Array) -> tuple:
+        chain = table.discount * jnp.einsum("sa,sat->st", policy, transitions)
+        mean = jnp.einsum("sa,sad->sd", policy, features)
+        value = jnp.linalg.solve(jnp.eye(len(chain)) - chain, mean)
+        return value, features + table.discount * transitions @ value
+
+    transitions = jnp.asarray(transitions)
+    own = measure(lambda: ours(mdp, policy, features), repeats=25)
+    peer = measure(lambda: plain(transitions, policy, features), repeats=25)
+    error = max(float(jnp.abs(a - b).max()) for a, b in zip(own.result, peer.result, strict=True))
+    return Row(
+        f"{count} successor features, {name}", own.best, error, TOL, "plain JAX", peer.best, 1
+    )
+
+
 def suite(scale: str, setting: Setting) -> Iterator[Row]:
     states, count, seed = *((6, 3) if scale == "tiny" else (setting.sized(500), 800)), setting.seed
-    yield from rows(f"dense {states}×4", models.full(states, 4, 0.99, seed), True, count, seed)
+    tables = [(f"dense {states}×4", models.full(states, 4, 0.99, seed), True)]
     if scale != "tiny":
         side = setting.sized(22, 2)
-        table = models.garnet(states, 4, 5, 0.99, seed)
-        yield from rows(f"garnet({states},4,5)", table, False, count, seed)
-        yield from rows(f"grid({side})", models.grid(side, 0.99, seed), False, count, seed)
+        tables.append((f"garnet({states},4,5)", models.garnet(states, 4, 5, 0.99, seed), False))
+        tables.append((f"grid({side})", models.grid(side, 0.99, seed), False))
+    for table in tables:
+        yield from rows(*table, count, seed)
+        for features in (count,) if scale == "tiny" else (16, states):
+            yield successors(*table, features, seed)
+    if scale != "tiny":
+        yield successors("dense 25×4", models.full(25, 4, 0.99, seed), True, 8, seed)
