@@ -9,6 +9,7 @@ from softdp._api.occupancy import occupancy
 from softdp._api.simulate import Trajectory, simulate
 from softdp._api.solve import solve
 from softdp._api.steps import backup, q_values, soft_policy, soft_value
+from softdp._api.successors import SuccessorFeatures, successor_features
 from softdp._api.tune import Tuned, tune_alpha
 from softdp._build.arrays import from_arrays
 from softdp._build.environments.build import from_env
@@ -62,6 +63,7 @@ __all__ = [
     "Solution",
     "Sparse",
     "Status",
+    "SuccessorFeatures",
     "TooLargeError",
     "Trajectory",
     "Tuned",
@@ -92,6 +94,7 @@ __all__ = [
     "solve",
     "solve_average",
     "stack",
+    "successor_features",
     "sweep",
     "tune_alpha",
     "with_exogenous",
