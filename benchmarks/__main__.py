@@ -19,6 +19,8 @@ SUITES = [
     *VARIED,
     "undiscounted",
     "scale",
+    "events",
+    "environments",
     "continuous",
     "large",
     "interfaces",

@@ -112,7 +112,7 @@ def _own_scale(mdp: MDP, policy: ArrayLike, alpha: Alpha) -> Array:
     return jnp.maximum(own, jnp.expand_dims(floors(model, alpha).smallest_reward, axes))
 
 
-def _under(
+def under_policy(
     model: ModelArrays, operator: BellmanOperator, settings: Settings, policy: Array
 ) -> tuple[Result, Array]:
     """The values of a policy, which are those of the model with it as the only action, and Q."""
@@ -157,7 +157,7 @@ def _under(
 @jax.jit
 def _evaluate(model: ModelArrays, policy: Array, options: Options) -> Evaluation:
     operator, settings = task(model, options)
-    whole, q = _under(model, operator, settings, policy)
+    whole, q = under_policy(model, operator, settings, policy)
 
     # The returns and the entropy do not depend on α. They run as two lanes on a new first axis.
     one = np.ones((1,) * operator.alpha.ndim, policy.dtype)
@@ -169,7 +169,7 @@ def _evaluate(model: ModelArrays, policy: Array, options: Options) -> Evaluation
         **jax.tree.map(jnp.zeros_like, ends),
     )
     both = jax.tree.map(lambda a, b: a[None] if a is b else jnp.stack([a, b]), model, unpaid)
-    split = _under(
+    split = under_policy(
         model, *task(both, Options(np.stack([0 * one, one]), one[None] > 0)), policy[None]
     )[0]
     values = spoil(split.value, split.status != CONVERGED)

@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from softdp._api.evaluate import _under
+from softdp._api.evaluate import under_policy
 from softdp._api.options import Options, policy_options, task
-from softdp._api.solve import derivative_is_in_doubt, require_ending
 from softdp._api.steps import blank_terminal
 from softdp._backend.batching import batch_of, raise_rank
 from softdp._core.arrays import AnyArray, as_array, lenient, pad_rank, widen
 from softdp._core.checks import Checks, common_batch
 from softdp._core.derivatives import repair
+from softdp._core.markers import unmarked
 from softdp._core.memory import require_memory
 from softdp._core.records import record
 from softdp._core.status import CONVERGED, PRECISION_LIMIT
@@ -53,7 +53,7 @@ def successor_features(
 ) -> SuccessorFeatures:
     """Solve ψ = Σ π (φ + γPψ) for all features at once, with a proof of the error.
 
-    Many features share one inverse of I − γP_π, and a few are iterated if that is cheaper. The
+    Many features share one factorisation of I − γP_π, and a few are iterated if that is cheaper. The
     model's rewards only say what is forbidden. Nothing is collected in a terminal state or after
     the horizon.
 
@@ -84,10 +84,7 @@ def successor_features(
         f"the result, for {features.shape[-1]:,} features of {mdp.num_states:,} states,",
         "Pass fewer features at a time.",
     )
-    result = report(_successors(model, policy, features, options), ("value", "q"), strict)
-    if strict and derivative_is_in_doubt(model, result.value, result):
-        require_ending(model, options, jnp.asarray(policy))
-    return result
+    return report(_successors(model, policy, features, options), ("value", "q"), strict)
 
 
 def _checked(checks: Checks, mdp: MDP, features: ArrayLike) -> AnyArray:
@@ -106,7 +103,9 @@ def _checked(checks: Checks, mdp: MDP, features: ArrayLike) -> AnyArray:
     if isinstance(bad, jax.Array) or bad.any():
         live = ~as_array("terminal", mdp.terminal)[..., None]
         if not per_state:
-            allowed = True if shape[-2] == 1 else as_array("action_mask", mdp.action_mask)
+            mask, by_step, _ = unmarked(mdp.action_mask)
+            mask = as_array("action_mask", mask.any(-3) if by_step else mask)
+            allowed = True if shape[-2] == 1 else mask
             live = (live & allowed)[..., None]
         problem = f"is {{}}; it must be finite in {mdp.dtype}"
         checks.refuse("features", bad & live, given, problem, 3 - per_state)
@@ -119,14 +118,17 @@ def _successors(
     model: ModelArrays, policy: Array, features: Array, options: Options
 ) -> SuccessorFeatures:
     # Each feature is the reward of one lane, on a new first axis.
-    model = raise_rank(model, 1 + options.alpha.ndim - model.discount.ndim)
+    model = raise_rank(model, 1 + options.alpha.ndim - model.rank)
     allowed, terminal = model.rewards > -jnp.inf, model.terminal
-    rewards = jnp.where(allowed, blank_terminal(jnp.moveaxis(features, -1, 0), terminal), -jnp.inf)
-    model = dataclasses.replace(model, rewards=rewards, final_value=None, log_weights=None)
-    result, q = _under(model, *task(model, raise_rank(options, 1)), policy[None])
+    features = jnp.moveaxis(features[..., None, :, :, :] if model.timed else features, -1, 0)
+    rewards = jnp.where(allowed, blank_terminal(features, terminal), -jnp.inf)
+    model = dataclasses.replace(
+        model, rewards=rewards, final_value=None, terminal_value=None, log_weights=None
+    )
+    result, q = under_policy(model, *task(model, raise_rank(options, 1)), policy[None])
 
     used = allowed if terminal is None else allowed & ~terminal[..., None]
-    q = jnp.where(used if model.horizon is None else used[..., None, :, :], q, 0)
+    q = jnp.where(used if model.horizon is None or model.timed else used[..., None, :, :], q, 0)
     value, q = (jnp.moveaxis(x, 0, -1) for x in (result.value, q))
     # A feature that only missed `tol` must not hide one that has no answer.
     failed = jnp.where(result.status == PRECISION_LIMIT, CONVERGED, result.status).max(0)

@@ -1,12 +1,13 @@
 """Two direct solvers do most of their work once for a group, and little for each system.
 
-`Ordered` eliminates a sparse chain with little fill-in, under any policy. `Inverted` serves lanes
+`Ordered` eliminates a sparse chain with little fill-in, under any policy. `Factorised` serves lanes
 that differ only in their right-hand sides, as one policy with many rewards does.
 """
 
 import dataclasses
 import functools
 import math
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,6 @@ from jax import Array, lax
 from softdp._backend.kernels import (
     entry,
     from_host,
-    product,
     scalar_loop,
     scatter_add,
     take,
@@ -24,7 +24,7 @@ from softdp._backend.kernels import (
     with_entry,
 )
 from softdp._backend.profile import profile
-from softdp._core.loops import anywhere
+from softdp._core.loops import anywhere, only_if
 from softdp._linear import banded, ordering
 from softdp._linear.direct import dense_price
 from softdp._linear.ordering import FILL_PER_STATE, STEPS_PER_STATE, Ordering
@@ -34,8 +34,9 @@ from softdp._transitions.base import Kernel
 MOST_ENTRIES = 64  # for each state; a longer table takes more time to add up than to eliminate
 MANY_LANES = 16  # these repay ordering any graph that is laid out in a plane, and not only a chain
 LEAST_LEAK = 2.0**10  # roundings; below this, float32 loses too many digits of the pivots
-TYPICAL_SWEEPS = 64  # what an iterative solve costs, if the chain mixes fast
-INVERSION = 4  # an inverse costs this many factorisations
+FAST_SWEEPS, SLOW_SWEEPS = 64, 1024  # what an iterative solve costs, by how fast the chain mixes
+
+T = TypeVar("T", float, Array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +73,11 @@ class Ordered:
             order = functools.partial(ordering.order, states)
             return from_host(order, shapes, *ends[:: -1 if transposed else 1])
 
-        reach = 2 * math.sqrt(states) if lanes >= MANY_LANES else banded.BAND
+        local = (
+            is_planar(kernel, states) if lanes >= MANY_LANES else kernel.bandwidth() <= banded.BAND
+        )
         precise = leak.dtype == np.float64 or leak.min() > LEAST_LEAK * jnp.finfo(leak.dtype).eps
-        hopeful = anywhere((kernel.bandwidth() <= reach) & jnp.asarray(precise))
+        hopeful = anywhere(local & jnp.asarray(precise))
         return Ordered(
             lax.platform_dependent(cpu=lambda: lax.cond(hopeful, ask, declined), default=declined)
         )
@@ -115,25 +118,31 @@ def _run(plan: Ordering, x: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Inverted:
-    """The inverse of one lane's matrix, which a whole block then multiplies."""
+class Factorised:
+    """The dense LU of one lane's matrix, which a whole block then uses."""
 
-    weights: Array  # [S, A, 1]
+    weights: Array  # [S, A, 1]; −1 if iterating was judged to be cheaper
     deflated: Array  # [1]
-    inverse: Array  # [S, S]
+    factors: tuple[Array, Array]
 
     @staticmethod
-    def pays(kernel: Kernel, states: int, lanes: int) -> bool:
-        """Whether this is cheaper than iterating, for this many right-hand sides."""
+    def saving(kernel: Kernel, states: int, lanes: int, sweeps: T) -> T:
+        """What this saves for each of so many right-hand sides, if they would need these sweeps."""
         each = states**2 * profile().costs.dense_entry_in_block
-        shared = INVERSION * dense_price(kernel, states) / lanes
-        return lanes > 1 and shared + each < TYPICAL_SWEEPS * kernel.cost(lanes)
+        return sweeps * kernel.cost(lanes) - dense_price(kernel, states) / lanes - each  # type: ignore[operator]
 
     @staticmethod
-    def of(kernel: Kernel, weights: Array, deflated: Array) -> "Inverted":
-        matrix = system_matrix(kernel, weights[..., 0], deflated[0])
-        # LAPACK stores columns, so it is the transpose that it can invert without a copy.
-        return Inverted(weights, deflated, jnp.linalg.inv(unfused(matrix).T).T)
+    def of(kernel: Kernel, weights: Array, deflated: Array, lanes: int) -> "Factorised":
+        states = len(weights)
+        sweeps = jnp.where(is_planar(kernel, states), SLOW_SWEEPS, FAST_SWEEPS)
+        pays = anywhere(Factorised.saving(kernel, states, lanes, sweeps) > 0)
+
+        def factorise() -> tuple[Array, Array]:
+            # LAPACK stores columns, so it is the transpose that it can factorise without a copy.
+            matrix = unfused(system_matrix(kernel, weights[..., 0], deflated[0]))
+            return jax.scipy.linalg.lu_factor(matrix.T)
+
+        return Factorised(jnp.where(pays, weights, -1), deflated, only_if(pays, factorise))
 
     def suits(self, system: System) -> Array:
         same = (system.choice.weights() == self.weights).all()
@@ -143,4 +152,13 @@ class Inverted:
         return jnp.asarray(states**2 * profile().costs.dense_entry_in_block)
 
     def solve(self, system: System, rhs: Array, goal: Array, wanted: Array) -> Array:
-        return product(self.inverse.T if system.transposed else self.inverse, rhs)
+        return self.inverse(rhs, system.transposed)
+
+    def inverse(self, rhs: Array, transposed: bool = False) -> Array:
+        """The solutions for `[S, L]` right-hand sides."""
+        return unfused(jax.scipy.linalg.lu_solve(self.factors, rhs, trans=int(not transposed)))
+
+
+def is_planar(kernel: Kernel, states: int) -> Array:
+    """Whether moves are as short as those in a grid, so that the chain mixes slowly."""
+    return jnp.asarray(kernel.bandwidth() <= 2 * math.sqrt(states))

@@ -4,22 +4,22 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from softdp._backend.batching import batch_of
 from softdp._backend.blocks import Group
-from softdp._backend.kernels import product, unfused
 from softdp._core.arrays import Shape
-from softdp._core.loops import anywhere
+from softdp._core.loops import anywhere, when
 from softdp._linear.direct import is_on_host
 from softdp._linear.gauss_seidel import GaussSeidel
-from softdp._linear.prepared import MANY_LANES, Inverted, Ordered
+from softdp._linear.prepared import MANY_LANES, SLOW_SWEEPS, Factorised, Ordered
 from softdp._linear.system import Solvers
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.task import Plan, Settings
 
 
 def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
-    """The batch axes over which one inverse is worth sharing, because there is only one policy."""
+    """The batch axes over which one factorisation is worth sharing, because there is only one policy."""
     rank, (states, actions) = operator.alpha.ndim, operator.rewards.shape[-2:]
     if actions > 1 or plan.solvers.eliminates or not plan.solvers.callbacks:
         return ()
@@ -30,7 +30,8 @@ def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
     )
     axes = tuple(i for i, (chain, paid, kept) in enumerate(sizes) if chain == 1 and kept <= paid)
     lanes = math.prod(batch[axis] for axis in axes)
-    return axes if Inverted.pays(operator.one_kernel(), states, lanes) else ()
+    may_pay = lanes > 1 and Factorised.saving(operator.one_kernel(), states, lanes, SLOW_SWEEPS) > 0
+    return axes if may_pay else ()
 
 
 def prepared(
@@ -41,7 +42,9 @@ def prepared(
     if shared:
         first = group.block(np.zeros(1, np.int32))[0]
         weights = first.continuation + jnp.zeros_like(first.rewards)
-        return solvers._replace(prepared=(Inverted.of(group.kernel, weights, first.leaks.uniform),))
+        return solvers._replace(
+            prepared=(Factorised.of(group.kernel, weights, first.leaks.uniform, group.size),)
+        )
     # Many models may have as many patterns, and ordering one takes longer than solving it.
     shape, leak = operator.rewards.shape[-2:], operator.leaks.least
     if group.kernels is not None or (many and group.size < MANY_LANES):
@@ -55,11 +58,15 @@ def prepared(
 
 
 def started(solvers: Solvers, operator: BellmanOperator, settings: Settings) -> Settings:
-    """With a shared inverse, the lanes of its chain start from their answers."""
-    shared = next((x for x in solvers.prepared if isinstance(x, Inverted)), None)
+    """With a shared factorisation, the lanes of its chain start from their answers."""
+    shared = next((x for x in solvers.prepared if isinstance(x, Factorised)), None)
     if shared is None:
         return settings
-    x = unfused(product(shared.inverse, operator.rewards[:, 0]))
-    x += jnp.where(shared.deflated, x.mean(0) / operator.leaks.least, 0)
-    same = (operator.continuation == shared.weights).all((0, 1)) & jnp.isfinite(x).all(0)
-    return settings._replace(warm_start=jnp.where(same, x, 0))
+    same = (operator.continuation == shared.weights).all((0, 1))
+
+    def solved(cold: Array) -> Array:
+        x = shared.inverse(operator.rewards[:, 0])
+        x += jnp.where(shared.deflated, x.mean(0) / operator.leaks.least, 0)
+        return jnp.where(same & jnp.isfinite(x).all(0), x, cold)
+
+    return settings._replace(warm_start=when(same, solved, jnp.asarray(operator.zeros(1))))

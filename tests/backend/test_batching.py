@@ -156,7 +156,7 @@ def test_continuation_follows_any_axis(axis):
 
 
 @pytest.mark.parametrize("form", ["dense", "sparse"])
-def test_one_policy_with_many_rewards_shares_an_inverse(form):
+def test_one_policy_with_many_rewards_shares_a_factorisation(form):
     model, rng = random_model(0, 60, gamma=0.999), np.random.default_rng(0)
     rewards, policy = rng.normal(size=(300, 60, 3)), rng.dirichlet(np.ones(3), 60)
     gammas = np.where(np.arange(300) == 7, 0.5, 0.999)
