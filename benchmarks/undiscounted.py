@@ -36,7 +36,7 @@ def converted(model: Any, query: str) -> tuple[softdp.MDP, int]:
     reached = stormpy.model_checking(model, goal_formula)
     goal = np.array([bool(reached[state]) for state in range(model.nr_states)])
     matrix, starts = model.transition_matrix, np.array(model.nondeterministic_choice_indices)
-    entries = [(i, x.column, x.value()) for i in range(matrix.nr_rows) for x in matrix.get_row(i)]
+    entries = [(i, x.column, x.value) for i in range(matrix.nr_rows) for x in matrix.get_row(i)]
     rows, columns, probs = map(np.array, zip(*entries, strict=True))
     states = np.repeat(np.arange(len(goal)), np.diff(starts))
     rewards, sign = np.zeros(len(states)), -1 if "min" in query else 1

@@ -53,7 +53,7 @@ def successor_features(
 ) -> SuccessorFeatures:
     """Solve ψ = Σ π (φ + γPψ) for all features at once, with a proof of the error.
 
-    Many features share one factorisation of I − γP_π, and a few are iterated if that is cheaper. The
+    The features share one factorisation of I − γP_π, unless iterating on each is cheaper. The
     model's rewards only say what is forbidden. Nothing is collected in a terminal state or after
     the horizon.
 

@@ -19,7 +19,7 @@ from softdp._solvers.task import Plan, Settings
 
 
 def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
-    """The batch axes over which one factorisation is worth sharing, because there is only one policy."""
+    """The batch axes over which one policy may be worth one factorisation."""
     rank, (states, actions) = operator.alpha.ndim, operator.rewards.shape[-2:]
     if actions > 1 or plan.solvers.eliminates or not plan.solvers.callbacks:
         return ()
