@@ -36,6 +36,9 @@ def require_matplotlib() -> ModuleType:
 def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None = None) -> "Figure":
     """Value and mean entropy against α, with one curve for each point of the other axes.
 
+    A sweep with `fields=["returns"]` gets two more panels, for the return and the discounted
+    entropy that make up the start value.
+
     Args:
         result: from `sweep`. Lanes that failed, and values of −inf, leave gaps.
         states: the labels of states whose values to draw, in place of the start value.
@@ -46,10 +49,21 @@ def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None 
     value = result["start_value"]
     if len(states):
         value = result["value"].sel(state=list(states)).isel(time=0, missing_dims="ignore")
-    figure = require_matplotlib().figure.Figure(figsize=(9, 3.4), layout="constrained")
-    panels = figure.subplots(1, 2, sharex=True, gridspec_kw={"wspace": 0.06})
-    _draw_curves(panels[0], value, "value" if len(states) else "start value")
-    _draw_curves(panels[1], result["mean_entropy"], "mean policy entropy (nats)")
+    shown = [
+        (value, "value" if len(states) else "start value"),
+        (result["mean_entropy"], "mean policy entropy (nats)"),
+    ]
+    if "start_return" in result:
+        shown[:0] = [
+            (result["start_return"], "return from the start"),
+            (result["start_entropy"], "discounted entropy (nats)"),
+        ]
+    rows = len(shown) // 2
+    figure = require_matplotlib().figure.Figure(figsize=(9, 3.4 * rows), layout="constrained")
+    panels = figure.subplots(rows, 2, sharex=True, gridspec_kw={"wspace": 0.06})
+    for panel, (data, label) in zip(panels.ravel(), shown, strict=True):
+        _draw_curves(panel, data, label)
+        panel.tick_params(labelbottom=True)
     if title:
         figure.suptitle(title, parse_math=False)
     return figure

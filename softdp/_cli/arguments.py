@@ -94,6 +94,8 @@ def parser() -> Parser:
     add("--vary", action=Named, default={}, type=_axis, metavar="NAME=VALUES", help=varied)
     kept = "also keep: q,policy"
     add("--fields", action="extend", type=lambda text: text.split(","), default=[], help=kept)
+    skipped = "do not split the start value into return and entropy"
+    add("--no-returns", action="store_true", help=skipped)
     add("-o", "--out", "--store", type=Path, metavar="ZARR", help="default: MODEL.zarr")
     add("--csv", type=Path, help="also write a table with one row for each lane")
     add("--no-plot", action="store_true", help="do not draw a .png beside the store")

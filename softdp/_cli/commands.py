@@ -8,7 +8,7 @@ import os
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,12 @@ from softdp._io.cells import write_table
 from softdp._io.output import require_free, write_file
 from softdp._model.mdp import MDP, arrays_of
 from softdp._sweep import failures, store
+from softdp._sweep.grid import RETURNS
 
 DPI = 130  # sharp on a screen, and still a small file
 SHOWN = 9  # rows of a summary
 GRID_ALPHAS = (0.0, 0.1, 0.3, 1.0)
-LANE_COLUMNS = ["start_value", "mean_entropy", "error_bound", "iterations", "status"]
+LANE_COLUMNS = ["start_value", *RETURNS, "mean_entropy", "error_bound", "iterations", "status"]
 UNNAMED = ("", "..")  # the `name` of the paths "." and "..", which is not their folder's
 SOLVING_OPTIONS = ("alpha", "discount", "tol", "max_iter", "precision")
 # Without a date and random ids, the same picture has the same bytes, so a command can be repeated.
@@ -93,8 +94,8 @@ def sweep(args: Namespace) -> bool:
     model = functools.partial(_model, args, discount)
     first = model(**{name: np.array(values, object)[0] for name, values in axes.items()})
     result = _swept(
-        model if axes else first, args, alpha=args.alpha, discount=discounts, fields=args.fields,
-        store=out, chunk=args.chunk, **axes,
+        model if axes else first, args, alpha=args.alpha, discount=discounts, 
+        fields=_fields(args, out), store=out, chunk=args.chunk, **axes,
     )  # fmt: skip
     seconds = time.perf_counter() - start
     table = _lanes(result)
@@ -104,7 +105,7 @@ def sweep(args: Namespace) -> bool:
     if not args.no_plot:
         try:
             picture = _beside(out)
-            _write(picture, _save_figure, draw.curves(result), args.overwrite)
+            _write(picture, _save_figure, _curves(result, out), args.overwrite)
         except (ImportError, FileExistsError, PermissionError) as error:
             warnings.warn(f"no plot was written: {error}", stacklevel=1)
             picture = None
@@ -148,7 +149,7 @@ def plot(args: Namespace) -> bool:
         if failed := failures(result):
             warnings.warn(failed, stacklevel=1)
         labels = {str(label): label for label in result.indexes["state"]} if args.state else {}
-        figure = draw.curves(result, states=[labels.get(name, name) for name in args.state])
+        figure = _curves(result, source, [labels.get(name, name) for name in args.state])
     else:
         if args.state:
             raise ValueError("--state is for the store of a sweep")
@@ -176,6 +177,19 @@ def _model(args: Namespace, discount: float | None, /, **varied: Any) -> MDP:
     return mdp
 
 
+def _fields(args: Namespace, out: Path) -> list[str]:
+    """Returns are added by default, except to a store that was begun without them."""
+    if args.no_returns and "returns" in args.fields:
+        raise ValueError("--no-returns contradicts --fields returns")
+    return args.fields if args.no_returns or store.lacks(out, "returns") else [*args.fields, "returns"]
+
+
+def _curves(result: xr.Dataset, folder: Path, states: Sequence[Any] = ()) -> Any:
+    """A store without returns gets no title, so that its picture matches one that it may have."""
+    title = f"{_beside(folder).stem}: what the soft-optimal policy collects at each temperature"
+    return draw.curves(result, states=states, title=title if "start_return" in result else None)
+
+
 def _start_value(value: np.ndarray, initial: np.ndarray) -> float:
     """The mean of the first step's `[..., S]` values. A state that is no start may hold −inf."""
     first = value.reshape(-1, len(initial))[0]
@@ -195,7 +209,8 @@ def _swept(model: MDP | Callable[..., MDP], args: Namespace, **grid: Any) -> xr.
 
 def _lanes(result: xr.Dataset) -> pd.DataFrame:
     """One row for each lane."""
-    table = result[LANE_COLUMNS].to_dataframe(result["status"].dims).reset_index()
+    columns = [name for name in LANE_COLUMNS if name in result]
+    table = result[columns].to_dataframe(result["status"].dims).reset_index()
     return table.assign(status=table["status"].map({int(s): s.name for s in Status}))
 
 
@@ -221,6 +236,7 @@ def _excerpt(table: pd.DataFrame) -> str:
     count = len(table) if len(table) <= 3 * SHOWN else SHOWN
     rows = table.iloc[np.linspace(0, len(table) - 1, count).round().astype(int)]
     formats = {"alpha": "{:.4g}", "mean_entropy": "{:.4f}", "error_bound": "{:.1e}"}
+    formats |= dict.fromkeys(RETURNS, "{:.6g}")
     text = rows.to_string(
         index=False,
         float_format="{:.8g}".format,

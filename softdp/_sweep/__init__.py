@@ -57,7 +57,9 @@ def sweep(
         model: an `MDP`, or a function that makes one from `axes`, passed as keyword scalars.
         discount: replaces the model's own.
         tol, max_iter: as for `solve`.
-        fields: "q" and "policy", if wanted.
+        fields: any of "q", "policy" and "returns". The last adds `start_return` and
+            `start_entropy`, the discounted reward and entropy that the policy collects from
+            `mdp.initial`, with `start_value = start_return + alpha * start_entropy`.
         store: a folder that receives each finished chunk, in the Zarr format. The same call
             resumes there, and the result is read from it on demand. A call that finds another
             process writing the store waits for it.
@@ -96,7 +98,16 @@ def sweep(
     dataset = dataset.isel(grid.selection)
     if failed := failures(dataset):
         warnings.warn(failed, RuntimeWarning, stacklevel=3)
+    if "returns" in grid.fields and (unknown := _unknown_entropies(dataset)):
+        cause = "the policy's episodes are endless, or too long for this precision"
+        message = f"start_entropy is NaN in {unknown:,} lanes that converged: {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return dataset
+
+
+def _unknown_entropies(dataset: xr.Dataset) -> int:
+    converged = dataset["status"].values == Status.CONVERGED
+    return np.count_nonzero(converged & np.isnan(dataset["start_entropy"].values))
 
 
 def failures(dataset: xr.Dataset) -> str:

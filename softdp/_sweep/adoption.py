@@ -61,7 +61,7 @@ def chunk_shape(path: Path, grid: Grid) -> tuple[int, ...]:
 def kept(chunks: Chunks, grid: Grid, tol: float | None) -> np.ndarray:
     """A flag for each chunk that need not be solved again. Raises `AnotherModelError`."""
     flags = np.zeros(chunks.counts, bool)
-    names = ("error_bound", "value", "start_value", *grid.fields)
+    names = ("error_bound", "value", "start_value", *grid.tables)
     for region in grid.regions(chunks.chunk):  # release 0.1 put one model in each
         mdp = grid.model(tuple(part.start for part in region[grid.rank :]))
         if mdp.final_value is not None:  # release 0.1 took only finite ones

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from softdp._api.options import Options, lane_options
+from softdp._api.options import Options, floors, lane_options, task
 from softdp._api.solve import solve_arrays
 from softdp._api.tune import mean_entropy
 from softdp._backend.batching import nbytes, raise_rank
@@ -17,10 +17,12 @@ from softdp._backend.profile import profile
 from softdp._core.arrays import to_device
 from softdp._core.memory import memory_limit, require_memory
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
-from softdp._model.results import report
+from softdp._model.results import Solution, report
 from softdp._solvers.continuation.directions import FEWEST_LANES
+from softdp._solvers.returns import Lanes, split_start_value
+from softdp._solvers.task import Plan
 from softdp._sweep import hosts
-from softdp._sweep.grid import Grid, Region, untraced
+from softdp._sweep.grid import RETURNS, TABLES, Grid, Region, untraced
 
 POINTS_PER_DEVICE = 4  # with this many, padding them to the devices wastes under a quarter
 
@@ -32,8 +34,9 @@ def chunk_shape(grid: Grid, stored: bool, most: int | None) -> tuple[int, ...]:
     interruption loses.
     """
     mdp = grid.first
-    copies = 1 + 2 * (mdp.num_actions > profile().unrolled_axis) + 2 * len(grid.fields)  # of Q
-    entries = (mdp.horizon or 1) * mdp.num_states * (3 + copies * mdp.num_actions)
+    copies = 1 + 2 * (mdp.num_actions > profile().unrolled_axis) + 2 * len(grid.tables)  # of Q
+    vectors = 3 + ("returns" in grid.fields)  # of V
+    entries = (mdp.horizon or 1) * mdp.num_states * (vectors + copies * mdp.num_actions)
     lane_bytes = entries * mdp.dtype.itemsize
     require_memory(lane_bytes, "one lane of this sweep", "Ask for fewer fields.")
     limits = profile().stored_chunk if stored else profile().chunk
@@ -141,10 +144,24 @@ def _sharded(
 def _variables(fields: tuple[str, ...], mdp: MDP, options: Options) -> dict[str, Array]:
     solution = report(solve_arrays("auto", arrays_of(mdp), options), ("value",), strict=True)
     first = solution.value if mdp.horizon is None else solution.value[..., 0, :]
-    names = ("value", "error_bound", "iterations", "status", *fields)
-    return {name: getattr(solution, name) for name in names} | {
+    names = ("value", "error_bound", "iterations", "status", *(x for x in TABLES if x in fields))
+    variables = {name: getattr(solution, name) for name in names} | {
         "start_value": (
             jnp.where((mdp.initial == 0) & (first == -jnp.inf), 0, first) * mdp.initial
         ).sum(-1),
         "mean_entropy": mean_entropy(solution, (~mdp.terminal).astype(mdp.dtype)),
     }
+    return variables | (_returns(mdp, options, solution, variables) if "returns" in fields else {})
+
+
+def _returns(
+    mdp: MDP, options: Options, solution: Solution, variables: dict[str, Array]
+) -> dict[str, Array]:
+    model, initial = arrays_of(mdp), mdp.initial
+    initial = raise_rank(initial, solution.status.ndim + 1 - initial.ndim)
+    operator, settings = task(model, options)
+    lanes = Lanes(solution._advantage, initial, variables["start_value"], variables["mean_entropy"])
+    smallest = floors(model, operator.alpha).smallest_reward
+    plan = Plan("auto", model.criteria)
+    parts = split_start_value(plan, operator, settings, lanes, smallest, model.horizon)
+    return dict(zip(RETURNS, parts, strict=True))

@@ -16,12 +16,16 @@ from softdp._model.mdp import MDP, refuse_sharded
 
 SHARDED = "It spreads its lanes over the devices itself; pass a batch of alpha to solve instead."
 PENDING = -1  # the status of a lane that has not been solved yet
-FIELDS = ("q", "policy")
+TABLES = ("q", "policy")  # the fields that have an entry for each state and action
+RETURNS = ("start_return", "start_entropy")
+FIELDS = {"q": ("q",), "policy": ("policy",), "returns": RETURNS}  # and the variables of each
 TITLES = {
     "value": "value",
     "q": "action value",
     "policy": "probability of the action",
     "start_value": "value of the start distribution",
+    "start_return": "expected discounted reward from the start distribution",
+    "start_entropy": "expected discounted entropy from the start distribution (nats)",
     "mean_entropy": "mean policy entropy over non-terminal states (nats)",
     "error_bound": "bound on the largest error of the value",
     "iterations": "Bellman backups",
@@ -42,6 +46,12 @@ def untraced(tree: T) -> T:
             "Use softdp.solve there, which takes arrays of temperatures and batches of models."
         )
     return tree
+
+
+def variable_names(fields: Iterable[str]) -> list[str]:
+    """The variables of a result that has these fields."""
+    absent = {name for field in set(FIELDS) - set(fields) for name in FIELDS[field]}
+    return [name for name in TITLES if name not in absent]
 
 
 class Variable(NamedTuple):
@@ -68,10 +78,12 @@ class Grid:
         axes: dict[str, Axis],
     ) -> None:
         fields = {fields} if isinstance(fields, str) else set(fields)
-        if unknown := fields - set(TITLES):
-            raise ValueError(f"fields may hold 'q' and 'policy', got {sorted(unknown)}")
+        if unknown := fields - {*FIELDS, *variable_names(())}:
+            raise ValueError(f"fields may hold 'q', 'policy' and 'returns', got {sorted(unknown)}")
         self.fields = tuple(name for name in FIELDS if name in fields)
-        if taken := set(axes) & {*TITLES, "state", "action", "time"}:
+        self.tables = tuple(name for name in TABLES if name in fields)
+        parts = {*variable_names(self.fields), *TABLES, "state", "action", "time"}
+        if taken := set(axes) & parts:
             raise ValueError(f"{min(taken)!r} names a part of the result; rename that argument")
         self._function, axes = _as_function(model, axes)
         self._arguments = {name: _scalars(name, values) for name, values in axes.items()}
@@ -144,7 +156,7 @@ class Grid:
         if mdp.horizon is not None:
             coords["time"] = np.arange(mdp.horizon)
         coords["state"] = _labels(mdp.state_names or np.arange(mdp.num_states))
-        if self.fields:
+        if self.tables:
             coords["action"] = _labels(mdp.action_names or np.arange(mdp.num_actions))
         return coords
 
@@ -167,7 +179,8 @@ class Grid:
 
         return {
             "value": variable("value", states),
-            **{name: variable(name, (*states, "action")) for name in self.fields},
+            **{name: variable(name, (*states, "action")) for name in self.tables},
+            **{name: variable(name) for name in RETURNS if "returns" in self.fields},
             **{name: variable(name) for name in ("start_value", "mean_entropy", "error_bound")},
             **{name: variable(name, dtype=np.int32) for name in ("iterations", "status")},
         }

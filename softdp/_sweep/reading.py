@@ -11,11 +11,20 @@ from zarr.storage import LocalStore
 
 from softdp._sweep import arrays
 from softdp._sweep.arrays import Chunks
-from softdp._sweep.grid import FIELDS, TITLES
+from softdp._sweep.grid import variable_names
 
-VERSION = 1
+VERSIONS = (1, 2)
 
 T = TypeVar("T")
+
+
+def version_for(fields: tuple[str, ...]) -> int:
+    """The oldest format that holds these fields, so that as many releases as possible read it."""
+    return 2 if "returns" in fields else 1
+
+
+def fields_of(stamp: str) -> list[str]:
+    return json.loads(stamp)["choice of fields"].split()
 
 
 def stamp_of(path: Path) -> str:
@@ -23,7 +32,7 @@ def stamp_of(path: Path) -> str:
     try:
         attrs = json.loads((path / "zarr.json").read_bytes())["attributes"]
         version = attrs["softdp_store"]
-        if version == VERSION:
+        if version in VERSIONS:
             return attrs["fingerprint"]
     except (*arrays.DAMAGE, NotADirectoryError, IsADirectoryError):
         raise ValueError(f"{path} is not the store of a sweep, and was left as it is") from None
@@ -47,8 +56,7 @@ def dataset(path: Path, stamp: str, *, verified: bool) -> xr.Dataset:
     """Unless the chunks were just `verified`, check them. The unsound ones read as not solved."""
     variables = {
         name: _required(path, name, arrays.opened(path, name))
-        for name in TITLES
-        if name not in FIELDS or name in json.loads(stamp)["choice of fields"].split()
+        for name in variable_names(fields_of(stamp))
     }
     axes = {name for x in variables.values() for name in arrays.dims(x)}
     for name in axes:

@@ -103,6 +103,12 @@ def read(path: str | os.PathLike) -> xr.Dataset:
     return reading.dataset(path, reading.stamp_of(path), verified=False)
 
 
+def lacks(path: Path, field: str) -> bool:
+    """Whether there is a store here, which was made without this field."""
+    path = path.expanduser()
+    return not _is_vacant(path) and field not in reading.fields_of(reading.stamp_of(path))
+
+
 def _is_vacant(path: Path) -> bool:
     """Whether a store may be made here: there is nothing, or only the first traces of one."""
     if not path.exists():  # asked first, since another process may be making the folder
@@ -171,7 +177,8 @@ def _sign(path: Path, sweep: Sweep, chunk: tuple[int, ...]) -> None:
         "id": uuid.uuid4().hex,
     }
     attrs = json.loads(group.read_bytes())["attributes"] if group.exists() else sweep.attrs
-    attrs = attrs | {"softdp_store": reading.VERSION, "fingerprint": json.dumps(stamp)}
+    version = reading.version_for(sweep.grid.fields)
+    attrs = attrs | {"softdp_store": version, "fingerprint": json.dumps(stamp)}
     text = json.dumps({"attributes": attrs, "zarr_format": 3, "node_type": "group"}, indent=2)
     # Zarr does not flush its files, and these two are the ones that a power cut must not empty.
     for target, source in [(path / PARITIES, sweep.parities), (group, io.BytesIO(text.encode()))]:
