@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from softdp._backend.batching import batch_of
 from softdp._backend.blocks import Group
-from softdp._backend.kernels import largest, materialised, max_norm, total, unfused
+from softdp._backend.kernels import in_full_precision, largest, materialised, max_norm, total, unfused
 from softdp._backend.profile import profile
 from softdp._core.loops import loop, when
 from softdp._core.precision import precision
@@ -23,7 +23,6 @@ from softdp._core.status import CONVERGED, INVALID, MAX_ITER, PAUSED, first_that
 from softdp._linear.elimination import by_inverse
 from softdp._linear.refinement import Equations, solve_by_state
 from softdp._linear.solve import NOISE
-from softdp._regularisers.base import expectation
 from softdp._solvers import engine
 from softdp._solvers.bellman import BellmanOperator, Leaks
 from softdp._solvers.continuation import halving, turns
@@ -36,7 +35,8 @@ from softdp._transitions.base import Kernel
 # the value may have. That error also blurs the policy, so no prediction could meet a tighter goal.
 FINEST, COARSEST = {"float32": 1e-4, "float64": 1e-7}, 1e-3
 DOMINANT_BONUS = 64  # typical rewards; a larger bonus would cancel too many digits of the return
-CORRECTION_SHARE = 1 / 64  # of the allowed error, since predictions magnify what a node has left
+# A correction aims for this share of the allowed error. Predictions magnify what a node has left.
+LEAF_SHARE, NODE_SHARE = 1 / 2, 1 / 32
 QUIET_ROUNDINGS = 16  # a step that collects less than this many collects nothing
 
 
@@ -44,6 +44,7 @@ class Lanes(NamedTuple):
     """What is known of each solved lane. The shapes leave out the batch or lane axes."""
 
     advantage: Array  # [S, A], or [T, S, A] with a horizon
+    entropy: Array  # [S], or [T, S]
     initial: Array  # [S]
     start_value: Array  # NaN in a lane that failed
     mean_entropy: Array
@@ -97,7 +98,10 @@ def split_start_value(
         sums = _without_horizon(plan, operator, settings, request)
     else:
         sums = engine._map_blocks(_over_horizon, operator, request, settings.warm_start)
-    start = jnp.where(jnp.isnan(value), jnp.nan, expectation(lanes.initial, sums, alpha.ndim))
+    if "total" in plan.criteria:  # a state that is no start may hold an infinity
+        sums = jnp.where(lanes.initial == 0, 0, sums)
+    start = in_full_precision(lambda: jnp.einsum("...s,...s->...", sums, lanes.initial))
+    start = jnp.where(jnp.isnan(value), jnp.nan, start)
     rest = value - jnp.where(alpha > 0, alpha * start, 0)
     return (
         jnp.where(sums_rewards, unit * start, rest),
@@ -105,9 +109,10 @@ def split_start_value(
     )
 
 
-def _step(operator: BellmanOperator, request: Request, advantage: Array) -> Step:
-    greedy = advantage, operator.alpha, operator.log_weights, 1
-    policy, entropy = operator.regulariser.policy(*greedy), operator.regulariser.greedy_bonus(*greedy)
+def _step(operator: BellmanOperator, request: Request, advantage: Array, entropy: Array) -> Step:
+    # A block's transposition would be fused into the exponentials, and slow them severalfold.
+    advantage = unfused(advantage)
+    policy = operator.regulariser.policy(advantage, operator.alpha, operator.log_weights, 1)
     paid = total(policy * jnp.where(operator.allowed, operator.rewards, 0), 1)
     leak = operator.leak + operator.zeros(1)[:1]
     leak = leak if leak.ndim == 2 else total(policy * leak, 1)
@@ -123,14 +128,14 @@ def _step(operator: BellmanOperator, request: Request, advantage: Array) -> Step
 def _over_horizon(operator: BellmanOperator, request: Request, final: Array | None) -> Array:
     """The `[S, L]` sums from the first step. The final value counts as a reward."""
 
-    def earlier(after: Array, advantage: Array) -> tuple[Array, None]:
-        step, offset = _step(operator, request, advantage), unfused(after).mean(0)
+    def earlier(after: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
+        step, offset = _step(operator, request, *now), unfused(after).mean(0)
         return after + _residual(operator.kernel, step, offset, after - offset), None
 
     last = operator.zeros(1)
     if final is not None:  # a policy whose value is finite never meets one of −inf
         last += jnp.where(request.sums_rewards & (final > -jnp.inf), final / request.unit, 0)
-    return lax.scan(earlier, last, request.lanes.advantage, reverse=True)[0]
+    return lax.scan(earlier, last, request.lanes[:2], reverse=True)[0]
 
 
 def _residual(kernel: Kernel, step: Step, offset: Array, rest: Array) -> Array:
@@ -170,7 +175,7 @@ def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Res
     """
     assert request.warm_start is not None
     kernel, answered = operator.kernel, ~jnp.isnan(request.lanes.start_value)
-    step, infinite = materialised(_step(operator, request, request.lanes.advantage)), 0.0
+    step, infinite = materialised(_step(operator, request, *request.lanes[:2])), 0.0
     if "total" in plan.criteria:
         step, infinite = _without_traps(operator, step)
     x = jnp.where(jnp.isfinite(request.warm_start), request.warm_start, 0) + operator.zeros(1)
@@ -186,7 +191,8 @@ def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Res
     def corrected(sums: Array) -> Array:
         # Where rounding hides the residual, the start is of no use, and the whole is solved for.
         usable = 2 * noise < allowed * leak
-        accuracy = jnp.where(usable, CORRECTION_SHARE * allowed / bound, 0)
+        is_node = False if request.tightening is None else request.tightening < 1
+        accuracy = jnp.where(usable, jnp.where(is_node, NODE_SHARE, LEAF_SHARE) * allowed / bound, 0)
         rhs = jnp.where(short, jnp.where(usable, residual, step.collected), 0)
         change = _solved(plan, operator, step._replace(collected=rhs), accuracy)
         return jnp.where(short, jnp.where(usable, x, 0) + change, sums)

@@ -160,7 +160,8 @@ def _returns(
     model, initial = arrays_of(mdp), mdp.initial
     initial = raise_rank(initial, solution.status.ndim + 1 - initial.ndim)
     operator, settings = task(model, options)
-    lanes = Lanes(solution._advantage, initial, variables["start_value"], variables["mean_entropy"])
+    means = variables["start_value"], variables["mean_entropy"]
+    lanes = Lanes(solution._advantage, solution.entropy, initial, *means)
     smallest = floors(model, operator.alpha).smallest_reward
     plan = Plan("auto", model.criteria)
     parts = split_start_value(plan, operator, settings, lanes, smallest, model.horizon)
