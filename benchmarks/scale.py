@@ -1,4 +1,4 @@
-"""What `sweep` adds to `solve`: time in memory, and peak memory with a store."""
+"""What `sweep` adds to `solve`: time in memory, returns, and peak memory with a store."""
 
 import json
 import subprocess
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import xarray as xr
 
 import softdp
 from benchmarks.harness import Row, measure, once, peak_bytes
@@ -30,6 +31,9 @@ def suite(scale: str) -> Iterator[Row]:
     yield against_solve(f"grid({side})", grid(side), in_memory)
     if scale != "tiny":
         yield against_solve("garnet(1000)", problems.garnet(jax.random.key(0), 1000), in_memory)
+        yield from with_returns("garnet(1000)", problems.garnet(jax.random.key(0), 1000), in_memory)
+        yield from with_returns("grid(4)", grid(4), 16)
+    yield from with_returns(f"grid({side})", grid(side), in_memory)
     yield with_store(side, stored)
 
 
@@ -41,6 +45,26 @@ def against_solve(name: str, mdp: softdp.MDP, lanes: int) -> Row:
     work = f"sweep in memory, {name}, {lanes:,} temperatures"
     target = 1 / 1.5 if lanes >= 4096 else None  # a few lanes time only the overhead
     return Row(work, ours.best, error, 2 * TOL, "eager solve", eager.best, target)
+
+
+def with_returns(name: str, mdp: softdp.MDP, lanes: int) -> Iterator[Row]:
+    """Beside the sweep alone, and beside a sweep whose policies are then evaluated."""
+    alphas = np.geomspace(1e-3, 10, lanes)
+
+    def swept(*fields: str) -> xr.Dataset:
+        return softdp.sweep(mdp, alpha=alphas, tol=TOL, fields=fields, progress=False)
+
+    def by_hand() -> jax.Array:
+        return softdp.evaluate(mdp, swept("policy")["policy"].values, tol=TOL).value @ mdp.initial
+
+    ours, alone = measure(lambda: swept("returns")), measure(swept)
+    evaluated = measure(by_hand, repeats=1)
+    error = np.abs(ours.result["start_return"].values - evaluated.result)
+    error = float((error / (1 + alphas * (1 + ours.result["start_entropy"].values))).max())
+    work = f"sweep with returns, {name}, {lanes:,} temperatures"
+    target = 1 / 1.5 if lanes >= 4096 else None
+    yield Row(work, ours.best, error, 3 * TOL, "the sweep alone", alone.best, target)
+    yield Row(work, ours.best, error, 3 * TOL, "sweep, then evaluate", evaluated.best, 1.0)
 
 
 def with_store(side: int, lanes: int) -> Row:

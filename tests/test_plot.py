@@ -38,6 +38,14 @@ def test_curves_show_the_numbers(plot, result):
     assert len(plot.curves(result.sel(alpha=1, slip=0), states=[0, 1]).axes[0].lines) == 2
 
 
+def test_curves_show_returns_and_a_title(plot, result):
+    lane = result.sortby("alpha").sel(slip=0)
+    lane = lane.assign(start_return=("alpha", [3, 2, 1]), start_entropy=("alpha", [4, 5, 6]))
+    figure = plot.curves(lane, title="Rooms")
+    assert [x.lines[0].get_ydata().tolist() for x in figure.axes[:2]] == [[3, 2, 1], [4, 5, 6]]
+    assert len(figure.axes) == 4 and figure.get_suptitle() == "Rooms"
+
+
 def test_names_are_not_read_as_mathematics(plot, result):
     names = [r"$\oops$", "_b", *"cdef"]
     figure = plot.curves(result.assign_coords(state=names), states=names[:2], title=names[0])

@@ -181,7 +181,9 @@ def _fields(args: Namespace, out: Path) -> list[str]:
     """Returns are added by default, except to a store that was begun without them."""
     if args.no_returns and "returns" in args.fields:
         raise ValueError("--no-returns contradicts --fields returns")
-    return args.fields if args.no_returns or store.lacks(out, "returns") else [*args.fields, "returns"]
+    return (
+        args.fields if args.no_returns or store.lacks(out, "returns") else [*args.fields, "returns"]
+    )
 
 
 def _curves(result: xr.Dataset, folder: Path, states: Sequence[Any] = ()) -> Any:

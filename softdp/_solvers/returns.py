@@ -7,7 +7,6 @@ the chain bounds the error of a prediction, and the linear solver corrects those
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,15 +14,22 @@ from jax import Array, lax
 
 from softdp._backend.batching import batch_of
 from softdp._backend.blocks import Group
-from softdp._backend.kernels import in_full_precision, largest, materialised, max_norm, total, unfused
+from softdp._backend.kernels import (
+    in_full_precision,
+    largest,
+    materialised,
+    max_norm,
+    total,
+    unfused,
+)
 from softdp._backend.profile import profile
-from softdp._core.loops import loop, when
+from softdp._core.loops import when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, INVALID, MAX_ITER, PAUSED, first_that_holds
 from softdp._linear.elimination import by_inverse
 from softdp._linear.refinement import Equations, solve_by_state
 from softdp._linear.solve import NOISE
-from softdp._solvers import engine
+from softdp._solvers import engine, graph
 from softdp._solvers.bellman import BellmanOperator, Leaks
 from softdp._solvers.continuation import halving, turns
 from softdp._solvers.continuation.directions import directions_of
@@ -33,7 +39,7 @@ from softdp._transitions.base import Kernel
 
 # The error of a sum, as a share of one plus its size. Between these two, it follows the error that
 # the value may have. That error also blurs the policy, so no prediction could meet a tighter goal.
-FINEST, COARSEST = {"float32": 1e-4, "float64": 1e-7}, 1e-3
+FINEST, COARSEST = {"float32": 1e-4, "float64": 1e-6}, 1e-3
 DOMINANT_BONUS = 64  # typical rewards; a larger bonus would cancel too many digits of the return
 # A correction aims for this share of the allowed error. Predictions magnify what a node has left.
 LEAF_SHARE, NODE_SHARE = 1 / 2, 1 / 32
@@ -43,7 +49,7 @@ QUIET_ROUNDINGS = 16  # a step that collects less than this many collects nothin
 class Lanes(NamedTuple):
     """What is known of each solved lane. The shapes leave out the batch or lane axes."""
 
-    advantage: Array  # [S, A], or [T, S, A] with a horizon
+    policy: Array  # [S, A], or [T, S, A] with a horizon
     entropy: Array  # [S], or [T, S]
     initial: Array  # [S]
     start_value: Array  # NaN in a lane that failed
@@ -109,10 +115,7 @@ def split_start_value(
     )
 
 
-def _step(operator: BellmanOperator, request: Request, advantage: Array, entropy: Array) -> Step:
-    # A block's transposition would be fused into the exponentials, and slow them severalfold.
-    advantage = unfused(advantage)
-    policy = operator.regulariser.policy(advantage, operator.alpha, operator.log_weights, 1)
+def _step(operator: BellmanOperator, request: Request, policy: Array, entropy: Array) -> Step:
     paid = total(policy * jnp.where(operator.allowed, operator.rewards, 0), 1)
     leak = operator.leak + operator.zeros(1)[:1]
     leak = leak if leak.ndim == 2 else total(policy * leak, 1)
@@ -135,7 +138,7 @@ def _over_horizon(operator: BellmanOperator, request: Request, final: Array | No
     last = operator.zeros(1)
     if final is not None:  # a policy whose value is finite never meets one of −inf
         last += jnp.where(request.sums_rewards & (final > -jnp.inf), final / request.unit, 0)
-    return lax.scan(earlier, last, request.lanes[:2], reverse=True)[0]
+    return lax.scan(earlier, last, (request.lanes.policy, request.lanes.entropy), reverse=True)[0]
 
 
 def _residual(kernel: Kernel, step: Step, offset: Array, rest: Array) -> Array:
@@ -152,7 +155,9 @@ def _without_horizon(
     directions = directions_of(plan, operator, settings)
     swept = tuple(sorted(axis for direction in directions for axis in direction.axes))
     many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
-    zero = jnp.zeros((1,) * operator.alpha.ndim + operator.rewards.shape[-2:-1], operator.alpha.dtype)
+    zero = jnp.zeros(
+        (1,) * operator.alpha.ndim + operator.rewards.shape[-2:-1], operator.alpha.dtype
+    )
 
     def solve_block(plan: Plan, kernel: Kernel, fields: tuple) -> Result:
         return engine._on_block(functools.partial(_solve_block, plan))(kernel, fields)
@@ -174,14 +179,14 @@ def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Res
     A plan of value iteration asks only for the check.
     """
     assert request.warm_start is not None
-    kernel, answered = operator.kernel, ~jnp.isnan(request.lanes.start_value)
-    step, infinite = materialised(_step(operator, request, *request.lanes[:2])), 0.0
+    lanes, answered = request.lanes, ~jnp.isnan(request.lanes.start_value)
+    step, infinite = materialised(_step(operator, request, lanes.policy, lanes.entropy)), 0.0
     if "total" in plan.criteria:
         step, infinite = _without_traps(operator, step)
     x = jnp.where(jnp.isfinite(request.warm_start), request.warm_start, 0) + operator.zeros(1)
-    start = unfused(request.lanes.initial * x).sum(0)
+    start = unfused(lanes.initial * x).sum(0)
     rest, leak = unfused(x - start), operator.leaks.least
-    residual = _residual(kernel, step, start, rest)
+    residual = _residual(operator.kernel, step, start, rest)
     noise = NOISE * precision(x.dtype).roundoff * (max_norm(rest) + operator.largest_bonus)
     bound = (max_norm(residual) + noise) / leak  # infinite at γ = 1, unless every step may end
     size = 1 + jnp.fmax(jnp.abs(start) - bound, 0)
@@ -192,9 +197,13 @@ def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Res
         # Where rounding hides the residual, the start is of no use, and the whole is solved for.
         usable = 2 * noise < allowed * leak
         is_node = False if request.tightening is None else request.tightening < 1
-        accuracy = jnp.where(usable, jnp.where(is_node, NODE_SHARE, LEAF_SHARE) * allowed / bound, 0)
+        accuracy = jnp.where(
+            usable, jnp.where(is_node, NODE_SHARE, LEAF_SHARE) * allowed / bound, 0
+        )
         rhs = jnp.where(short, jnp.where(usable, residual, step.collected), 0)
-        change = _solved(plan, operator, step._replace(collected=rhs), accuracy)
+        change = _solved(
+            plan, operator, step.ended(~answered[None])._replace(collected=rhs), accuracy
+        )
         return jnp.where(short, jnp.where(usable, x, 0) + change, sums)
 
     sums, waits = x + residual, short
@@ -227,22 +236,14 @@ def _without_traps(operator: BellmanOperator, step: Step) -> tuple[Step, Any]:
     That is nothing if it comes to rest, and else an infinity, or NaN if both signs are possible.
     """
     quiet = QUIET_ROUNDINGS * precision(step.leak.dtype).roundoff
-    reaching: Callable[[Array], Array] = functools.partial(_reaching, operator.kernel, step)
+    taken = (step.weights > 0) & (operator.one_minus_discount == 0)
+
+    def reaching(targets: Array) -> Array:
+        return graph.attractor(operator._replace(exit_prob=None), taken, targets)[0]
+
     gains, losses = step.collected > quiet, step.collected < -quiet
     resting = ~reaching(gains | losses | (operator.one_minus_discount > 0))
     trapped = ~reaching(resting | (step.leak > 0))
     up, down = reaching(trapped & gains), reaching(trapped & losses)
     infinite = jnp.where(up, jnp.inf, 0) - jnp.where(down, jnp.inf, 0)
     return step.ended(resting | up | down), infinite.astype(step.leak.dtype)
-
-
-def _reaching(kernel: Kernel, step: Step, targets: Array) -> Array:
-    """The `[S, L]` states from which the policy may come to one of these."""
-    taken = (step.weights > 0).astype(step.leak.dtype)
-
-    def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        known = state[0]
-        new = ~known & (kernel.chain_product(taken, known.astype(taken.dtype)) > 0)
-        return known | new, new
-
-    return loop(lambda state: state[1], widen, (targets, targets))[0]

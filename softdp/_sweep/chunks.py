@@ -34,9 +34,8 @@ def chunk_shape(grid: Grid, stored: bool, most: int | None) -> tuple[int, ...]:
     interruption loses.
     """
     mdp = grid.first
-    copies = 1 + 2 * (mdp.num_actions > profile().unrolled_axis) + 2 * len(grid.tables)  # of Q
-    vectors = 3 + ("returns" in grid.fields)  # of V
-    entries = (mdp.horizon or 1) * mdp.num_states * (vectors + copies * mdp.num_actions)
+    copies = 1 + 2 * (mdp.num_actions > profile().unrolled_axis) + 2 * len(grid.fields)  # of Q
+    entries = (mdp.horizon or 1) * mdp.num_states * (3 + copies * mdp.num_actions)
     lane_bytes = entries * mdp.dtype.itemsize
     require_memory(lane_bytes, "one lane of this sweep", "Ask for fewer fields.")
     limits = profile().stored_chunk if stored else profile().chunk
@@ -161,7 +160,7 @@ def _returns(
     initial = raise_rank(initial, solution.status.ndim + 1 - initial.ndim)
     operator, settings = task(model, options)
     means = variables["start_value"], variables["mean_entropy"]
-    lanes = Lanes(solution._advantage, solution.entropy, initial, *means)
+    lanes = Lanes(solution.policy, solution.entropy, initial, *means)
     smallest = floors(model, operator.alpha).smallest_reward
     plan = Plan("auto", model.criteria)
     parts = split_start_value(plan, operator, settings, lanes, smallest, model.horizon)

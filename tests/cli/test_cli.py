@@ -95,6 +95,10 @@ def test_sweep_can_be_repeated(run):
         assert (status, error) == (0, "") and "3 of 3 lanes converged" in out
     assert sorted(os.listdir()) == ["forest.png", "forest.zarr", "lanes.csv"]
     assert [float(row["alpha"]) for row in rows("lanes.csv")] == [0.1, 1, 10]
+    for row in rows("lanes.csv"):
+        parts = float(row["start_return"]) + float(row["alpha"]) * float(row["start_entropy"])
+        assert parts == pytest.approx(float(row["start_value"]))
+    assert run("plot", "forest.zarr")[0] == 0  # which draws the same picture
     Path("forest.png").write_text("mine")
     assert run(*SWEEP)[0] == 0 and run("plot", "forest.zarr")[0] == 2
     assert Path("forest.png").read_text() == "mine"
@@ -103,9 +107,19 @@ def test_sweep_can_be_repeated(run):
     assert run("plot", "forest.zarr", "--state", 2, "-o", "state.svg")[0] == 0
 
 
+def test_a_store_without_returns_resumes_and_is_drawn(run):
+    pytest.importorskip("matplotlib")
+    assert run(*SWEEP, "--no-returns", "--no-plot")[0] == 0
+    Path("forest.zarr/status/c/0").unlink()
+    status, out, error = run(*SWEEP)
+    assert (status, error) == (0, "") and "start_value" in out and "start_return" not in out
+    assert run("plot", "forest.zarr")[0] == 0
+    assert "another choice of fields" in run(*SWEEP, "--fields", "returns")[2]
+
+
 def test_sweep_axes_and_failed_lanes(run):
     options = "--discount", "0.5,0.9", "--vary", "fire=0:0.1:2", "--max-iter", 1
-    status, out, error = run(*SWEEP, *options, "--no-plot", "--json")
+    status, out, error = run(*SWEEP, *options, "--no-plot", "--no-returns", "--json")
     results = json.loads(out, parse_constant=pytest.fail)["results"]
     assert status == 1 and "MAX_ITER" in error and None in results["start_value"]
     assert results["fire"] == [0, 0.1] * 6 and results["discount"] == [0.5, 0.5, 0.9, 0.9] * 3
@@ -147,6 +161,7 @@ def test_missing_extras_give_a_hint(run, monkeypatch):
         ("sweep forest --alpha 1:2:99999999999", "COUNT"),
         ("sweep forest --vary tol=1,2", "another option"),
         ("sweep forest --vary fire=0.1,2", "'fire': 2"),
+        ("sweep forest --no-returns --fields returns", "contradicts"),
         ("plot forest", "neither"),
         ("solve forest --alpha 1 --alpha 2", "given twice"),
         ("solve forest --set fire=0.1 --set fire=0.2", "fire is given twice"),
@@ -239,5 +254,5 @@ def test_a_store_in_the_empty_current_folder(run, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
     for _ in range(2):
-        assert run("sweep", "forest", "--out", ".")[::2] == (0, "")
+        assert run(*SWEEP, "--out", ".")[::2] == (0, "")
     assert Path("zarr.json").exists() and (tmp_path / "empty.png").exists()

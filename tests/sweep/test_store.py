@@ -147,7 +147,7 @@ def test_anything_else_is_left_alone(tmp_path):
     xr.Dataset({"x": 1}).to_zarr(tmp_path / "theirs", consolidated=False)
     shutil.copytree(ROOT / "tests/data/sweep_v1", tmp_path / "newer")
     meta = tmp_path / "newer/zarr.json"
-    meta.write_text(meta.read_text().replace('"softdp_store": 1', '"softdp_store": 2'))
+    meta.write_text(meta.read_text().replace('"softdp_store": 1', '"softdp_store": 3'))
     before = contents(tmp_path)
     for name in ("", "notes.txt", "theirs", "newer"):
         with pytest.raises(ValueError, match="upgrade" if name == "newer" else "not the store"):
