@@ -94,7 +94,7 @@ def sweep(args: Namespace) -> bool:
     model = functools.partial(_model, args, discount)
     first = model(**{name: np.array(values, object)[0] for name, values in axes.items()})
     result = _swept(
-        model if axes else first, args, alpha=args.alpha, discount=discounts, 
+        model if axes else first, args, alpha=args.alpha, discount=discounts,
         fields=_fields(args, out), store=out, chunk=args.chunk, **axes,
     )  # fmt: skip
     seconds = time.perf_counter() - start

@@ -107,7 +107,7 @@ def sweep(
 
 def _unknown_entropies(dataset: xr.Dataset) -> int:
     converged = dataset["status"].values == Status.CONVERGED
-    return np.count_nonzero(converged & np.isnan(dataset["start_entropy"].values))
+    return int((converged & np.isnan(dataset["start_entropy"].values)).sum())
 
 
 def failures(dataset: xr.Dataset) -> str:
