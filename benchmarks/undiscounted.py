@@ -24,7 +24,7 @@ STUDIES = [
     ("coin2.nm", "K=16", 'Rmin=? [F "finished"]', 2),
     ("coin2.nm", "K=16", 'Pmax=? [F "finished" & "all_coins_equal_1"]', 2),
     ("firewire.nm", "delay=36,fast=0.5", 'R{"time"}min=? [F "elected"]', 0.5),
-    ("wlan0_collide.nm", "COL=6,TRANS_TIME_MAX=40", 'Pmax=? [F "sixCollisions"]', 0.1),
+    ("wlan0_collide.nm", "COL=6,TRANS_TIME_MAX=130", 'Pmax=? [F "sixCollisions"]', 0.1),
 ]
 
 

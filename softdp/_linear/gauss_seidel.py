@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.kernels import entry, from_host, max_norm, scalar_loop, with_entry
+from softdp._backend.kernels import entry, from_host, max_norm, scalar_loop, take, with_entry
 from softdp._backend.profile import profile
 from softdp._linear.system import System
 from softdp._transitions.base import Kernel
@@ -21,6 +21,8 @@ from softdp._transitions.base import Kernel
 MOST_SWEEPS = 128
 TRIAL_SWEEPS, LEAST_GAIN = 16, 16  # sweeps that gain less than this in so many are given up
 TYPICAL_SWEEPS = 8  # for the price
+# The registers: a row's sum so far, a state's result so far, 0, and what `join` ignores.
+ROW, BEST, ZERO, NOTHING = range(4)
 
 
 def pattern_of(kernel: Kernel) -> tuple[Array, Array]:
@@ -32,9 +34,19 @@ def pattern_of(kernel: Kernel) -> tuple[Array, Array]:
 
 @dataclasses.dataclass(frozen=True)
 class GaussSeidel:
-    """The order of a kernel's entries, of which the first `length` are in use."""
+    """A kernel's entries in the order of a sweep. The first `length` are in use.
 
-    order: Array
+    Each is one step, x[result] = join(x[other], reward + weight · x[successor] + x[partial]). The
+    array x holds S values, S bases that they start from, and four registers. With the registers as
+    variables of their own, JAX 0.10 would copy x at every step.
+    """
+
+    pairs: Array
+    probs: Array
+    successors: Array
+    partials: Array
+    others: Array
+    results: Array
     length: Array
 
     @staticmethod
@@ -42,13 +54,32 @@ class GaussSeidel:
         """Ask the host, for `(S, A)` pairs. The length is 0 if the model is not nearly acyclic."""
         from softdp._linear import topology  # SciPy's graph module takes long to import
 
-        def ask() -> tuple[Array, Array]:
-            pattern = pattern_of(kernel)
-            order = functools.partial(topology.sweep_order, np.array(shape))
-            return from_host(order, (pattern[0], jnp.int32(0)), *pattern)
+        def ask() -> tuple[Array, ...]:
+            pattern, (states, actions) = pattern_of(kernel), shape
+            function = functools.partial(topology.sweep_order, np.array(shape))
+            order, length = from_host(function, (pattern[0], jnp.int32(0)), *pattern)
+            pairs, successors, probs = (take(x, order) for x in kernel.entries())  # type: ignore[misc]
+            index, state, first = jnp.arange(len(pairs)), pairs // actions, 2 * states
+            before = jnp.where(index > 0, jnp.roll(pairs, 1), -1)
+            after = jnp.where(index + 1 < length, jnp.roll(pairs, -1), -1)
+            lowest = (
+                jnp.full(states, states * actions)
+                .at[state]
+                .min(jnp.where(index < length, pairs, states * actions))
+            )
+            other = jnp.where(pairs == take(lowest, state), states + state, first + BEST)
+            result = jnp.where(after // actions != state, state, first + BEST)
+            places = (
+                first + jnp.where(before == pairs, ROW, ZERO),
+                jnp.where(after == pairs, first + NOTHING, other),
+                jnp.where(after == pairs, first + ROW, result),
+            )
+            return pairs, probs, successors, *(x.astype(np.int32) for x in places), length
 
-        def declined() -> tuple[Array, Array]:
-            return jnp.zeros(jax.eval_shape(pattern_of, kernel)[0].shape, np.int32), jnp.int32(0)
+        def declined() -> tuple[Array, ...]:
+            pairs, _, probs = jax.eval_shape(kernel.entries)  # type: ignore[arg-type]
+            none = jnp.zeros(pairs.shape, np.int32)
+            return none, jnp.zeros(probs.shape, probs.dtype), none, none, none, none, jnp.int32(0)
 
         return GaussSeidel(
             *lax.platform_dependent(cpu=lambda: lax.cond(wanted, ask, declined), default=declined)
@@ -62,14 +93,11 @@ class GaussSeidel:
 
     def solve(self, system: System, rhs: Array, goal: Array, wanted: Array) -> Array:
         weights = system.choice.weights()
-        x, done = self._iterate(
-            system.kernel, lax.add, None, weights, rhs, rhs, goal * max_norm(rhs), wanted
-        )
+        x, done = self._iterate(lax.add, None, weights, rhs, rhs, goal * max_norm(rhs), wanted)
         return jnp.where(done, system.project(x), jnp.nan)
 
     def maximise(
         self,
-        kernel: Kernel,
         rewards: Array,
         weights: Array,
         floor: Array,
@@ -83,11 +111,10 @@ class GaussSeidel:
         rewards, weights = jnp.broadcast_arrays(rewards, weights)
         floor = jnp.maximum(floor, jnp.where(weights == 0, rewards, -jnp.inf).max(1))
         start = jnp.where(floor > -jnp.inf, floor, 0)
-        return self._iterate(kernel, lax.max, rewards, weights, floor, start, goal, wanted)[0]
+        return self._iterate(lax.max, rewards, weights, floor, start, goal, wanted)[0]
 
     def _iterate(
         self,
-        kernel: Kernel,
         join: Callable[[Array, Array], Array],
         rewards: Array | None,
         weights: Array,
@@ -97,46 +124,35 @@ class GaussSeidel:
         wanted: Array,
     ) -> tuple[Array, Array]:
         """Iterate x = join(base, join over actions of r + weights · Px), lane by lane."""
-        assert kernel.entries is not None
-        pairs, successors, probs = map(jnp.asarray, kernel.entries())
-        actions, nothing = np.int32(weights.shape[1]), 0.0 if rewards is None else -np.inf
+        states, nothing = len(base), 0.0 if rewards is None else -np.inf
 
         def one(lane: tuple) -> tuple[Array, Array]:
             rewards, weights, base, start, goal, wanted = lane
+            factors, paid = self.probs * take(weights, self.pairs), None
+            if rewards is not None:
+                paid = jnp.where(self.results == 2 * states + ROW, 0, take(rewards, self.pairs))
 
-            def step(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                x, row, best = state
-                here = entry(self.order, i)
-                pair = entry(pairs, here)
-                after = jnp.where(
-                    i + 1 < self.length, entry(pairs, entry(self.order, i + 1)), -actions
+            def step(i: Array, x: Array) -> Array:
+                row = entry(factors, i) * entry(x, entry(self.successors, i))
+                row += entry(x, entry(self.partials, i))
+                row = row if paid is None else row + entry(paid, i)
+                return with_entry(
+                    x, entry(self.results, i), join(entry(x, entry(self.others, i)), row)
                 )
-                row += entry(probs, here) * entry(x, entry(successors, here))
-                q = entry(weights, pair) * row
-                q = q if rewards is None else q + entry(rewards, pair)
-                best, state_of = (
-                    jnp.where(after != pair, join(best, q), best),
-                    lax.div(pair, actions),
-                )
-                closes = lax.div(after, actions) != state_of
-                # Until its last entry, a state writes to a spare place.
-                place = jnp.where(closes, state_of, len(base))
-                x = with_entry(x, place, join(entry(base, state_of), best))
-                return x, jnp.where(after != pair, 0, row), jnp.where(closes, nothing, best)
 
             def sweep(state: tuple) -> tuple:
                 old, count, mark, _, _ = state
-                zero = jnp.zeros((), old.dtype)
-                x = scalar_loop(self.length, step, (old, zero, zero + nothing))[0]
-                change = max_norm((x - old)[:-1])
-                done = change <= (goal if rewards is None else goal * max_norm(x[:-1]))
+                x = scalar_loop(self.length, step, old)
+                change = max_norm((x - old)[:states])
+                done = change <= (goal if rewards is None else goal * max_norm(x[:states]))
                 trial = count % TRIAL_SWEEPS == 1
                 slow = (trial & ~(change * LEAST_GAIN <= mark)) | (count >= MOST_SWEEPS)
                 return x, count + 1, jnp.where(trial, change, mark), done, done | slow
 
-            first = jnp.append(start, 0), 0, jnp.full_like(goal, jnp.inf), ~wanted, ~wanted
+            x = jnp.concatenate([start, base, jnp.array([0, 0, 0, nothing], base.dtype)])
+            first = x, 0, jnp.full_like(goal, jnp.inf), ~wanted, ~wanted
             x, _, _, done, _ = lax.while_loop(lambda state: ~state[-1], sweep, first)
-            return x[:-1], done
+            return x[:states], done
 
         lanes = len(wanted)
         flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (rewards, weights, base, start))

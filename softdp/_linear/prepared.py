@@ -32,6 +32,7 @@ from softdp._linear.system import System, raised_diagonal, system_matrix
 from softdp._transitions.base import Kernel
 
 MOST_ENTRIES = 64  # for each state; a longer table takes more time to add up than to eliminate
+MOST_STATES = 2**13  # for each lane; the steps take more room than the model, even if unused
 MANY_LANES = 16  # these repay ordering any graph that is laid out in a plane, and not only a chain
 LEAST_LEAK = 2.0**10  # roundings; below this, float32 loses too many digits of the pivots
 FAST_SWEEPS, SLOW_SWEEPS = 64, 1024  # what an iterative solve costs, by how fast the chain mixes
@@ -49,11 +50,11 @@ class Ordered:
     def of(
         kernel: Kernel, shape: tuple[int, ...], lanes: int, leak: Array, transposed: bool
     ) -> "Ordered | None":
-        """For lanes with `(S, A)` pairs and these least leaks, unless the rows are too long."""
+        """For lanes with `(S, A)` pairs and these least leaks, unless the model is too large."""
         states, actions = shape
         assert kernel.entries is not None
         entries = jax.eval_shape(kernel.entries)[0].size
-        if entries > MOST_ENTRIES * states:
+        if entries > MOST_ENTRIES * states or states > MOST_STATES * lanes:
             return None
         shapes = Ordering(
             *(

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components, dept
 
 from softdp._core.cache import remembered
 
-MOST_BACKWARD = 0.05  # of the edges may point against the order, if a graph is nearly acyclic
+MOST_BACKWARD = 0.25  # edges for each state may point against the order in a nearly acyclic graph
 
 
 class _Edges(NamedTuple):

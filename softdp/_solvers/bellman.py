@@ -151,6 +151,12 @@ class BellmanOperator(NamedTuple):
         first = jax.tree.map(lambda x: lax.index_in_dim(x, 0, axis, keepdims=False), self)
         return first._replace(later=jax.tree.map(lambda x: x if x.shape[axis] > 1 else None, self))
 
+    def later_in_block(self) -> "BellmanOperator | None":
+        """`later`, to scan over. A block has one kernel, which needs no axis for the lanes."""
+        if self.later is None:
+            return None
+        return self.later._replace(kernel=jax.tree.map(lambda x: x[..., 0], self.later.kernel))
+
     def at(self, now: "BellmanOperator | None") -> "BellmanOperator":
         """The operator of one step, given that step's slice of `later`."""
         if now is None:

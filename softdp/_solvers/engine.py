@@ -26,7 +26,7 @@ from softdp._linear.system import Solvers
 from softdp._solvers import horizon
 from softdp._solvers.bellman import BellmanOperator, Leaks
 from softdp._solvers.continuation import halving, turns
-from softdp._solvers.continuation.directions import directions_of
+from softdp._solvers.continuation.directions import Direction, directions_of
 from softdp._solvers.criteria import average, discounted, undiscounted
 from softdp._solvers.methods.adaptive import Adaptive
 from softdp._solvers.methods.modified import ModifiedPolicyIteration
@@ -92,7 +92,8 @@ def _on_block(function: Callable[..., T]) -> Callable[[Kernel, tuple], T]:
     return call
 
 
-def _map_blocks(function: Callable[..., T], operator: BellmanOperator, *others: object) -> T:
+def map_blocks(function: Callable[..., T], operator: BellmanOperator, *others: object) -> T:
+    """Apply `function(operator, *others)` to every block."""
     return _map_groups(lambda group: group.run(_on_block(function)), operator, others)
 
 
@@ -103,7 +104,7 @@ def _map_groups(
     return map_groups(run, operator.kernel, fields, rank, operator.lane_bytes(), inner)
 
 
-def _fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
+def fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
     """The plan with the linear solvers, and the start, that suit the size of this batch."""
     device, rank, states = profile(), operator.alpha.ndim, operator.rewards.shape[-2]
     work = math.prod(batch_of((operator, others), rank)) * states**3
@@ -120,6 +121,31 @@ def _fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
     )
 
 
+def continued(
+    function: Callable[..., Result],
+    plan: Plan,
+    operator: BellmanOperator,
+    settings: object,
+    directions: list[Direction],
+    shared: Shape = (),
+) -> Result:
+    """Apply `function(plan, operator, settings)` to every block, in the order of a continuation."""
+    swept = tuple(sorted(axis for direction in directions for axis in direction.axes))
+    many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
+
+    def solve_block(plan: Plan, kernel: Kernel, fields: tuple) -> Result:
+        return _on_block(functools.partial(function, plan))(kernel, fields)
+
+    def solve_group(group: Group) -> Result:
+        ready = plan._replace(solvers=prepared(plan, group, bool(shared), many))
+        if not directions:
+            return group.run(functools.partial(solve_block, ready))
+        order = halving if profile().node_lanes is None else turns
+        return order.solve(group, directions, ready, solve_block)
+
+    return _map_groups(solve_group, operator, (settings,), shared or swept or None)
+
+
 def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
     """The fixed point of every lane."""
 
@@ -127,23 +153,10 @@ def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
     def batched(operator: BellmanOperator, settings: Settings) -> Result:
         # If the model is a constant of the caller's program, XLA would spend long folding it.
         operator, settings = materialised((operator, settings))
-        own = _fitted(plan, operator, settings)
+        own = fitted(plan, operator, settings)
         shared = shared_axes(own, operator, settings)
         directions = [] if shared else directions_of(own, operator, settings)
-        swept = tuple(sorted(axis for direction in directions for axis in direction.axes))
-        many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
-
-        def solve_block(plan: Plan, kernel: Kernel, fields: tuple) -> Result:
-            return _on_block(functools.partial(_solve_block, plan))(kernel, fields)
-
-        def solve_group(group: Group) -> Result:
-            ready = own._replace(solvers=prepared(own, group, bool(shared), many))
-            if not directions:
-                return group.run(functools.partial(solve_block, ready))
-            order = halving if profile().node_lanes is None else turns
-            return order.solve(group, directions, ready, solve_block)
-
-        return _map_groups(solve_group, operator, (settings,), shared or swept or None)
+        return continued(_solve_block, own, operator, settings, directions, shared)
 
     return batched(operator, settings)
 
@@ -152,7 +165,7 @@ def solve_horizon(
     operator: BellmanOperator, settings: Settings, steps: int, policy: Array | None
 ) -> tuple[Result, Array]:
     """Backward induction, optimal or under a `[..., T or 1, S, A]` policy. It also gives Q."""
-    return _map_blocks(functools.partial(horizon.solve, steps), operator, settings, policy)
+    return map_blocks(functools.partial(horizon.solve, steps), operator, settings, policy)
 
 
 def solve_linear(
@@ -182,7 +195,7 @@ def solve_linear(
 
     @absorbs_vmap
     def batched(operator: BellmanOperator, *others: object) -> Array:
-        own = _fitted(plan, operator, *others)
+        own = fitted(plan, operator, *others)
         shared = () if averages else shared_axes(own, operator, others)
         many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
 

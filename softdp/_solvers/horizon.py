@@ -30,13 +30,12 @@ def solve(
     zero, final, later, most_leak = (
         first.zeros(),
         settings.warm_start,
-        first.later,
+        first.later_in_block(),
         first.leaks.most,
     )
     roundoff, actions = precision(zero.dtype).roundoff, first.rewards.shape[1]
-    if later is not None:  # a block has one kernel, which needs no axis for the lanes
-        later = later._replace(kernel=jax.tree.map(lambda x: x[..., 0], later.kernel))
-        most_leak = most_leak if later.leaks.most is None else later.leaks.most.max(0)
+    if later is not None and later.leaks.most is not None:
+        most_leak = later.leaks.most.max(0)
 
     @jax.custom_jvp
     def maximum(own: BellmanOperator, q: Array) -> Array:

@@ -5,35 +5,28 @@ the value. Continuation predicts x from neighbouring lanes, as it predicted V. O
 the chain bounds the error of a prediction, and the linear solver corrects those that fall short.
 """
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from softdp._backend.batching import batch_of
-from softdp._backend.blocks import Group
 from softdp._backend.kernels import (
     in_full_precision,
-    largest,
     materialised,
     max_norm,
     total,
     unfused,
 )
-from softdp._backend.profile import profile
 from softdp._core.loops import when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, INVALID, MAX_ITER, PAUSED, first_that_holds
 from softdp._linear.elimination import by_inverse
 from softdp._linear.refinement import Equations, solve_by_state
 from softdp._linear.solve import NOISE
-from softdp._solvers import engine, graph
+from softdp._solvers import engine
 from softdp._solvers.bellman import BellmanOperator, Leaks
-from softdp._solvers.continuation import halving, turns
 from softdp._solvers.continuation.directions import directions_of
-from softdp._solvers.preparation import prepared
+from softdp._solvers.graph import Graph
 from softdp._solvers.task import Plan, Result, Settings
 from softdp._transitions.base import Kernel
 
@@ -103,7 +96,7 @@ def split_start_value(
     if horizon is None:
         sums = _without_horizon(plan, operator, settings, request)
     else:
-        sums = engine._map_blocks(_over_horizon, operator, request, settings.warm_start)
+        sums = engine.map_blocks(_over_horizon, operator, request, settings.warm_start)
     if "total" in plan.criteria:  # a state that is no start may hold an infinity
         sums = jnp.where(lanes.initial == 0, 0, sums)
     start = in_full_precision(lambda: jnp.einsum("...s,...s->...", sums, lanes.initial))
@@ -123,7 +116,7 @@ def _step(operator: BellmanOperator, request: Request, policy: Array, entropy: A
     if (terminal := operator.terminal) is not None:  # its policy is uniform, and means nothing
         weights, leak = jnp.where(terminal[:, None], 0, weights), jnp.where(terminal, 1, leak)
         entropy = jnp.where(terminal, 0, entropy)
-        paid = jnp.where(terminal, largest(operator.rewards, 1), paid)
+        paid = jnp.where(terminal, operator.terminal_value, paid)
     collected = jnp.where(request.sums_rewards, paid / request.unit, entropy)
     return Step(weights, leak + operator.zeros(1), collected)
 
@@ -131,14 +124,16 @@ def _step(operator: BellmanOperator, request: Request, policy: Array, entropy: A
 def _over_horizon(operator: BellmanOperator, request: Request, final: Array | None) -> Array:
     """The `[S, L]` sums from the first step. The final value counts as a reward."""
 
-    def earlier(after: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
-        step, offset = _step(operator, request, *now), unfused(after).mean(0)
-        return after + _residual(operator.kernel, step, offset, after - offset), None
+    def earlier(after: Array, now: tuple) -> tuple[Array, None]:
+        own = operator.at(now[2])
+        step, offset = _step(own, request, *now[:2]), unfused(after).mean(0)
+        return after + _residual(own.kernel, step, offset, after - offset), None
 
     last = operator.zeros(1)
     if final is not None:  # a policy whose value is finite never meets one of −inf
         last += jnp.where(request.sums_rewards & (final > -jnp.inf), final / request.unit, 0)
-    return lax.scan(earlier, last, (request.lanes.policy, request.lanes.entropy), reverse=True)[0]
+    steps = request.lanes.policy, request.lanes.entropy, operator.later_in_block()
+    return lax.scan(earlier, last, steps, reverse=True)[0]
 
 
 def _residual(kernel: Kernel, step: Step, offset: Array, rest: Array) -> Array:
@@ -151,26 +146,14 @@ def _without_horizon(
     plan: Plan, operator: BellmanOperator, settings: Settings, request: Request
 ) -> Array:
     """The `[..., S]` sums, in the order of work that solved the lanes."""
-    plan = engine._fitted(plan, operator, request)
-    directions = directions_of(plan, operator, settings)
-    swept = tuple(sorted(axis for direction in directions for axis in direction.axes))
-    many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
+    plan = engine.fitted(plan, operator, request)
     zero = jnp.zeros(
         (1,) * operator.alpha.ndim + operator.rewards.shape[-2:-1], operator.alpha.dtype
     )
-
-    def solve_block(plan: Plan, kernel: Kernel, fields: tuple) -> Result:
-        return engine._on_block(functools.partial(_solve_block, plan))(kernel, fields)
-
-    def solve_group(group: Group[Any]) -> Array:
-        ready = plan._replace(solvers=prepared(plan.solvers, group, False, many))
-        if not directions:
-            return group.run(lambda *block: solve_block(ready, *block).value)
-        order = halving if profile().node_lanes is None else turns
-        return order.solve(group, directions, ready, solve_block).value
-
-    others = (request._replace(warm_start=zero),)
-    return engine._map_groups(solve_group, operator, others, swept or None)
+    directions = directions_of(plan, operator, settings)
+    return engine.continued(
+        _solve_block, plan, operator, request._replace(warm_start=zero), directions
+    ).value
 
 
 def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Result:
@@ -182,7 +165,9 @@ def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Res
     lanes, answered = request.lanes, ~jnp.isnan(request.lanes.start_value)
     step, infinite = materialised(_step(operator, request, lanes.policy, lanes.entropy)), 0.0
     if "total" in plan.criteria:
-        step, infinite = _without_traps(operator, step)
+        step, infinite = _without_traps(
+            Graph(operator._replace(exit_prob=None), plan.solvers), step
+        )
     x = jnp.where(jnp.isfinite(request.warm_start), request.warm_start, 0) + operator.zeros(1)
     start = unfused(lanes.initial * x).sum(0)
     rest, leak = unfused(x - start), operator.leaks.least
@@ -216,7 +201,8 @@ def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Res
         (short & ~jnp.isfinite(max_norm(sums)), MAX_ITER),
         otherwise=CONVERGED,
     )
-    return Result.unsolved(operator, status)._replace(value=sums + infinite)
+    result = Result.unsolved(operator, status)._replace(value=sums + infinite)
+    return result.with_resting() if "total" in plan.criteria else result
 
 
 def _solved(plan: Plan, operator: BellmanOperator, step: Step, accuracy: Array) -> Array:
@@ -230,19 +216,19 @@ def _solved(plan: Plan, operator: BellmanOperator, step: Step, accuracy: Array) 
     return solve_by_state(operator.kernel, equations, plan.solvers, False)
 
 
-def _without_traps(operator: BellmanOperator, step: Step) -> tuple[Step, Any]:
+def _without_traps(graph: Graph, step: Step) -> tuple[Step, Any]:
     """At γ = 1 a policy may never end. This ends it there, and gives what it would have collected.
 
     That is nothing if it comes to rest, and else an infinity, or NaN if both signs are possible.
     """
     quiet = QUIET_ROUNDINGS * precision(step.leak.dtype).roundoff
-    taken = (step.weights > 0) & (operator.one_minus_discount == 0)
+    taken = (step.weights > 0) & (graph.operator.one_minus_discount == 0)
 
     def reaching(targets: Array) -> Array:
-        return graph.attractor(operator._replace(exit_prob=None), taken, targets)[0]
+        return graph.attractor(taken, targets)[0]
 
     gains, losses = step.collected > quiet, step.collected < -quiet
-    resting = ~reaching(gains | losses | (operator.one_minus_discount > 0))
+    resting = ~reaching(gains | losses | (graph.operator.one_minus_discount > 0))
     trapped = ~reaching(resting | (step.leak > 0))
     up, down = reaching(trapped & gains), reaching(trapped & losses)
     infinite = jnp.where(up, jnp.inf, 0) - jnp.where(down, jnp.inf, 0)

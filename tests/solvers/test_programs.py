@@ -15,6 +15,7 @@ from oracle import goto, random_model
 import softdp
 from softdp import problems
 from softdp._linear import prepared, sparse_lu
+from softdp._linear.gauss_seidel import GaussSeidel
 from softdp._linear.ordering import Ordering
 from softdp._solvers.criteria import undiscounted
 
@@ -60,10 +61,26 @@ def test_the_callback_runs_only_when_it_pays(monkeypatch):
     assert softdp.evaluate(plane, np.full((3600, 4), 0.25)).iterations < 100 and calls
 
 
-def test_an_ordered_elimination_is_one_kernel():
-    """Otherwise each of its steps would be several, and a hundred times slower."""
+def test_a_scalar_loop_is_one_kernel():
+    """Otherwise each step would be several, and a hundred times slower."""
     plan = Ordering(np.zeros(1, np.int32), np.zeros((9000, 4), np.int32), np.int32(9000))
     text = jax.jit(prepared._run).lower(plan, np.ones(5000)).compile().as_text()
+    assert "xla_cpu_small_call" in text
+    places = np.zeros(9000, np.int32)
+    sweeps = places, np.ones(9000), places, places, places, places, np.int32(9000)
+    lane = (
+        np.ones((5000, 2, 1)),
+        np.ones((5000, 2, 1)),
+        np.ones((5000, 1)),
+        np.ones(1),
+        np.ones(1, bool),
+    )
+    text = (
+        jax.jit(lambda *x: GaussSeidel(*x[0]).maximise(*x[1]))
+        .lower(sweeps, lane)
+        .compile()
+        .as_text()
+    )
     assert "xla_cpu_small_call" in text
 
 

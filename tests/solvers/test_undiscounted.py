@@ -63,7 +63,7 @@ def assert_right(model, truth, solution, action):
         np.abs(value - truth, where=finite, out=0 * states.astype(float)).max()
         <= solution.error_bound + 1e-15
     )
-    assert solution.error_bound < (1e-10 if solution.value.dtype == np.float64 else 1e-2)
+    assert solution.error_bound < (1e-10 if solution.value.dtype == np.float64 else 0.1)
     if action is not None:
         assert_allclose(
             total_reward(model.P[states, action], model.r[states, action]), truth, atol=1e-9

@@ -8,12 +8,13 @@ import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from softdp._backend.kernels import materialised, max_norm, total
-from softdp._core.loops import select, when
+from softdp._core.loops import anywhere, select, when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, DIVERGED, MAX_ITER, RUNNING, first_that_holds
+from softdp._regularisers.base import expectation
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.driver import State, Verdict
 from softdp._solvers.graph import Graph, best_action
@@ -46,10 +47,15 @@ def residual_of(
     operator: BellmanOperator, policy: Array, advantage: Array, resting: Array
 ) -> Array:
     """T_πV − V, where `resting` is the `[S, L]` advantage of a state without an action."""
-    arguments = advantage, operator.pair_temperature, operator.log_weights
-    return jnp.where(
-        total(policy, 1) > 0, operator.regulariser.policy_value(policy, *arguments, 1), resting
+    alpha = operator.pair_temperature
+    taken = lax.cond(
+        anywhere(alpha > 0),
+        lambda: operator.regulariser.policy_value(
+            policy, advantage, alpha, operator.log_weights, 1
+        ),
+        lambda: expectation(policy, advantage, 1),
     )
+    return jnp.where(total(policy, 1) > 0, taken, resting)
 
 
 def greedy(operator: BellmanOperator, advantage: Array, rests: Array) -> Array:

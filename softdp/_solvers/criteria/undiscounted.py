@@ -76,12 +76,12 @@ def _guessed(search: Search, state: State[Notes], rough: Array) -> State[Notes]:
         ) -> State[Notes]:
             goal = jnp.where(rough, ROUGH_GUESS, precision(operator.alpha.dtype).roundoff)
             arrays = operator.rewards, operator.continuation + operator.zeros(2), search.rest
-            value = order.maximise(operator.kernel, *arrays, goal.astype(search.rest.dtype), wanted)
+            value = order.maximise(*arrays, goal.astype(search.rest.dtype), wanted)
             backup = operator.backup(Centred.of(operator.zeros(), value))
-            policy = greedy(operator, backup.advantage, search.rest - value > backup.residual)
-            policy, ends = safely(search.graph, policy, old.notes.policy)
+            policy = greedy(operator, backup.advantage, search.rest >= value)
+            policy = safely(search.graph, policy, old.notes.policy)[0]
             new = old._replace(backup=backup, notes=Notes.start(policy, value))
-            return select(wanted & jnp.isfinite(max_norm(value)) & ends.all(0), new, old)
+            return select(wanted & jnp.isfinite(max_norm(value)), new, old)
 
         state = when(wanted, guess, state)
     return state
@@ -122,7 +122,9 @@ def _bracketed(search: Search, start: State[Notes], proves: Array) -> Bracket:
         centred = Centred.of(zero, level)
         advantage = own.advantage(centred)
         taken = residual_of(own, state.notes.policy, advantage, rest - level)
-        leaving = own.maximum(jnp.where(structure.internal, -jnp.inf, advantage))
+        leaving = own.with_maximum(
+            lambda maximum: maximum(jnp.where(structure.internal, -jnp.inf, advantage))
+        )
         error = operator.rounding(centred.magnitude(), max_norm(taken) + jnp.abs(bonus))
         least = (
             jnp.finfo(zero.dtype).tiny / precision(zero.dtype).roundoff ** 2
