@@ -80,7 +80,7 @@ def evaluate(
     model = arrays_of(mdp)
     policy, options = policy_options(mdp, policy, alpha, tol=tol, max_iter=max_iter)
     numbers = "value", "q", "returns", "entropy"
-    return report(_evaluate(model, policy, options), numbers, strict, model.exit_prob is None)
+    return report(_evaluate(model, policy, options), numbers, strict, model)
 
 
 @lenient

@@ -51,7 +51,7 @@ def solve(
         raise ValueError(f"method must be one of {listed}, got {method!r}")
     model = arrays_of(mdp)
     options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter, init=init)
-    return report(solve_arrays(method, model, options), ("value",), strict, model.exit_prob is None)
+    return report(solve_arrays(method, model, options), ("value",), strict, model)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -125,7 +125,7 @@ def scalar_loop(count: AnyArray, step: Callable[[Array, T], T], state: T) -> T:
     return lax.fori_loop(np.int32(0), count, step, state)
 
 
-def from_host(function: Callable[..., T], like: object, *arguments: AnyArray) -> T:
+def from_host(function: Callable[..., object], like: object, *arguments: AnyArray) -> Any:
     """Call a NumPy function of integers and flags, whose results have the shapes of `like`."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
     return jax.pure_callback(function, shapes, *arguments, vmap_method="sequential")

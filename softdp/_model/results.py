@@ -14,6 +14,7 @@ from softdp._core.checks import first_index, subscript
 from softdp._core.derivatives import per_entry, spoil
 from softdp._core.records import record
 from softdp._core.status import CONVERGED, INVALID, PRECISION_LIMIT, ConvergenceError, Status
+from softdp._model.arrays import ModelArrays
 from softdp._regularisers.base import Regulariser
 
 
@@ -112,10 +113,12 @@ def _mode(
     return jnp.where(jnp.isnan(alpha[..., 0]), -1, jnp.argmax(advantage, -1))
 
 
-def report(result: R, numbers: tuple[str, ...], strict: bool, endless: bool = False) -> R:
+def report(
+    result: R, numbers: tuple[str, ...], strict: bool, model: ModelArrays | None = None
+) -> R:
     """Apply the failure table: raise if the verdict is known, else put NaN into `numbers`.
 
-    `endless` says that the model has neither exits nor terminal states.
+    The model, if given, helps to explain a divergence.
     """
     status = concrete(result.status)
     if status is None:
@@ -126,7 +129,7 @@ def report(result: R, numbers: tuple[str, ...], strict: bool, endless: bool = Fa
         lane = subscript("mdp", first_index(invalid, status.shape))
         raise ValueError(f"{lane} has invalid values. Build it outside jit and vmap to see which.")
     if strict:
-        raise ConvergenceError(_explanation(result, status, endless), result)
+        raise ConvergenceError(_explanation(result, status, model), result)
     return result
 
 
@@ -142,10 +145,12 @@ def _masked(result: R, numbers: tuple[str, ...], strict: bool) -> R:
     return type(result)(**{**vars(result), **changes})
 
 
-def _divergence(result: Certified, index: tuple[int, ...], endless: bool) -> str:
+def _divergence(result: Certified, index: tuple[int, ...], model: ModelArrays | None) -> str:
     """Why a lane has diverged. A solver marks the states to blame with +inf."""
     value = np.asarray(concrete(getattr(result, "value", result.error_bound)))[index]
-    if value.ndim != 1 or not (value == np.inf).any() or np.isnan(value).any():
+    leaks = None if model is None or model.horizon else concrete(model.one_minus_discount)
+    undiscounted = leaks is not None and np.broadcast_to(leaks, result.status.shape)[index] == 0
+    if model is None or not undiscounted or not (value == np.inf).any() or np.isnan(value).any():
         return f"the values diverge: there is no solution that is finite in {value.dtype}"
     soft = isinstance(result, Greedy) and (np.asarray(concrete(result._alpha))[index] > 0).any()
     cause = "gains reward, or whose rewards cancel"
@@ -154,12 +159,12 @@ def _divergence(result: Certified, index: tuple[int, ...], endless: bool) -> str
             ", or that earns entropy without limit, as a free loop with a choice does at any α > 0"
         )
     remedy = "Use a discount below 1, or give the loop a cost"
-    if endless:
+    if model.exit_prob is None:
         remedy = "This model never ends: use a discount below 1, or softdp.solve_average"
     return f"the values diverge: state {value.argmax()} can stay in a loop that {cause}. {remedy}"
 
 
-def _explanation(result: Certified, status: np.ndarray, endless: bool) -> str:
+def _explanation(result: Certified, status: np.ndarray, model: ModelArrays | None) -> str:
     index = first_index(status != 0, status.shape)
     bounds, backups = (np.asarray(concrete(x)) for x in (result.error_bound, result.iterations))
     reachable = 2 * bounds.max(where=status == Status.PRECISION_LIMIT, initial=0)
@@ -171,7 +176,7 @@ def _explanation(result: Certified, status: np.ndarray, endless: bool) -> str:
     cause = {
         Status.MAX_ITER: f"no convergence in {backups[index]} backups; the error bound is "
         f"{bounds[index]:.3g}. Raise max_iter, or pass strict=False to get the last iterate",
-        Status.DIVERGED: _divergence(result, index, endless),
+        Status.DIVERGED: _divergence(result, index, model),
         Status.PRECISION_LIMIT: f"tol is below what {bounds.dtype} can certify for this model. "
         f"The reachable tolerance is {reachable:.2g}; ask for that, or {remedy}",
         Status.MULTICHAIN: "the long-run reward differs between states (the model is multichain), "

@@ -1,5 +1,7 @@
 """Validation takes the arguments of `MDP` to the form in which a model is kept."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,7 +79,7 @@ def _exits(
             checks.refuse(name, broken, values, problem, 2)
         elif known.any():
             checks.refuse(name, bad & live[..., None], values, problem, 3)
-    slack: AnyArray = row_tolerance(rows.terms)[..., None, None]
+    slack: Any = row_tolerance(rows.terms)[..., None, None]
     target, exits = "1", None
     if given is not None:
         bad = live & ~((given >= -slack) & (given <= 1 + slack))

@@ -92,7 +92,7 @@ class Graph:
             pairs, successors, probs = operator.kernel.entries()
             closer = take(rank, successors) < take(rank, pairs // usable.shape[1])
             flat = operator.zeros(2).reshape(-1, usable.shape[2])
-            progress = scatter_add(flat, pairs, probs[:, None] * closer).reshape(usable.shape)
+            progress = scatter_add(flat, pairs, closer * probs[:, None]).reshape(usable.shape)
             chance = jnp.where(usable, operator.leak + operator.continuation * progress, 0)
             reached = rank < len(rank)
             return reached, best_action(materialised(chance)) & (reached & ~targets)[:, None]

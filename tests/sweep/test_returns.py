@@ -61,6 +61,7 @@ def check(result, reward, entropy):
     assert (result["start_return"] == result["start_value"]).values[alpha == 0].all()
 
 
+@pytest.mark.filterwarnings("ignore:.*PRECISION_LIMIT")
 def test_predicted_lanes_match_a_linear_solve():
     model = arrays(60)
     result = softdp.sweep(MDP(**model, discount=0.95), alpha=MANY, tol=1e-6, fields=FIELDS)

@@ -69,7 +69,7 @@ def from_env(
     actions, max_states = count("num_actions", num_actions), count("max_states", max_states)
     samples = SAMPLES if samples is None else count("samples", samples, least=2)
     horizon = None if horizon is None else count("horizon", horizon)
-    checked_discounts(Checks(), as_array("discount", discount), float_type())
+    checked_discounts(Checks(), {"discount": as_array("discount", discount)}, float_type())
     dynamics = Dynamics(reset, step, identify, checked_key(key))
 
     explorer = Explorer(dynamics, actions, max_states, key)

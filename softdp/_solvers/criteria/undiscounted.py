@@ -248,5 +248,5 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, solvers:
         advantage=jnp.where(lost[:, None], jnp.where(allowed, 0, -jnp.inf), result.advantage),
         error_bound=jnp.where(result.error_bound < jnp.inf, result.error_bound, jnp.inf),
         status=status,
-        resting=result.resting | lost,
+        resting=(result.resting | lost) & (result.status == CONVERGED),
     )
