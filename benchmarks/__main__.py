@@ -18,6 +18,7 @@ VARIED = ["engine", "sweeps", "policies", "gradients"]
 SUITES = [
     *VARIED,
     "undiscounted",
+    "objectives",
     "scale",
     "events",
     "environments",

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from softdp._api.average import AverageSolution, solve_average
+from softdp._api.constrained import ConstrainedSolution, solve_constrained
 from softdp._api.evaluate import Evaluation, Order, compare, evaluate
 from softdp._api.occupancy import occupancy
 from softdp._api.simulate import Trajectory, simulate
@@ -26,6 +27,9 @@ from softdp._core.version import __version__ as __version__
 from softdp._model.mdp import MDP
 from softdp._model.results import Solution
 from softdp._model.stack import stack
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.tsallis import Tsallis
 from softdp._transitions.operator import Operator
 from softdp._transitions.sparse import Sparse
 
@@ -51,6 +55,7 @@ _SUBMODULES = ("continuous", "irl", "plot", "problems")
 __all__ = [
     "MDP",
     "AverageSolution",
+    "ConstrainedSolution",
     "ConvergenceError",
     "Evaluation",
     "Explored",
@@ -60,12 +65,15 @@ __all__ = [
     "Order",
     "PerState",
     "PerStep",
+    "Regulariser",
+    "Shannon",
     "Solution",
     "Sparse",
     "Status",
     "SuccessorFeatures",
     "TooLargeError",
     "Trajectory",
+    "Tsallis",
     "Tuned",
     "TupleSpace",
     "Uniform",
@@ -93,6 +101,7 @@ __all__ = [
     "soft_value",
     "solve",
     "solve_average",
+    "solve_constrained",
     "stack",
     "successor_features",
     "sweep",

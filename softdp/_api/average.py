@@ -17,7 +17,8 @@ from softdp._model.arrays import ModelArrays
 from softdp._model.construction import DISCOUNTS
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.results import Greedy, report
-from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.shannon import SHANNON
 from softdp._solvers.derivative import fixed_point
 from softdp._solvers.task import Plan
 
@@ -45,6 +46,7 @@ def solve_average(
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     strict: bool = True,
+    regulariser: Regulariser = SHANNON,
 ) -> AverageSolution:
     """Maximise the average of reward + α · entropy per step. The discount is ignored.
 
@@ -61,7 +63,7 @@ def solve_average(
         )
         problem = "is {}, but solve_average needs a model whose episodes never end"
         checks.refuse("exit_prob", ends, exits, problem, 2)
-    options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter)
+    options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter, regulariser=regulariser)
     options = options._replace(valid=options.valid & checks.valid)
     return report(_solve_average(model, options), ("gain", "bias"), strict)
 
@@ -84,7 +86,7 @@ def _solve_average(model: ModelArrays, options: Options) -> AverageSolution:
         result.advantage,
         alpha,
         operator.log_weights,
-        Shannon(),
+        options.regulariser,
         result.gain,
         result.value - result.value[..., :1],
     )

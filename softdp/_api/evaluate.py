@@ -21,7 +21,9 @@ from softdp._core.status import CONVERGED
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._model.results import Certified, report
-from softdp._regularisers.base import expectation
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.maximiser import expectation
+from softdp._regularisers.shannon import SHANNON, LogSumExp
 from softdp._solvers import engine
 from softdp._solvers.bellman import BellmanOperator, leak_range
 from softdp._solvers.derivative import fixed_point
@@ -40,7 +42,7 @@ class Evaluation(Certified):
         value: `[..., S]`, the soft value V^π = returns + α · entropy, if α is one number.
         q: `[..., S, A]`, Q^π.
         returns: `[..., S]`, the expected discounted reward.
-        entropy: `[..., S]`, the expected discounted sum of −Σ π log(π/w).
+        entropy: `[..., S]`, the expected discounted sum of the bonus, by default −Σ π log(π/w).
         error_bound, iterations, status: as in `Solution`, for `value`. `returns` and `entropy`
             are solved to the default accuracy, and are NaN where that fails.
     """
@@ -69,30 +71,40 @@ def evaluate(
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     strict: bool = True,
+    regulariser: Regulariser = SHANNON,
 ) -> Evaluation:
     """Solve V = Σ π (Q − α log(π/w)) for a given policy, with a proof of the error.
 
     Args:
         policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. With a horizon, the
             axis before the states, if there is one, is time.
-        alpha, tol, max_iter, strict: as in `solve`.
+        alpha, tol, max_iter, strict, regulariser: as in `solve`.
     """
     model = arrays_of(mdp)
-    policy, options = policy_options(mdp, policy, alpha, tol=tol, max_iter=max_iter)
+    policy, options = policy_options(
+        mdp, policy, alpha, tol=tol, max_iter=max_iter, regulariser=regulariser
+    )
     numbers = "value", "q", "returns", "entropy"
     return report(_evaluate(model, policy, options), numbers, strict, model)
 
 
 @lenient
-def compare(mdp: MDP, first: ArrayLike, second: ArrayLike, alpha: Alpha = 0.0) -> Array:
+def compare(
+    mdp: MDP,
+    first: ArrayLike,
+    second: ArrayLike,
+    alpha: Alpha = 0.0,
+    *,
+    regulariser: Regulariser = SHANNON,
+) -> Array:
     """How `first` stands to `second`, as an `Order` per lane.
 
     Differences count as ties if they are within both the two error bounds and the default accuracy
     of their state. A lane that could not be evaluated under `jit` is `INCOMPARABLE`.
     """
-    a, b = (evaluate(mdp, policy, alpha) for policy in (first, second))
+    a, b = (evaluate(mdp, policy, alpha, regulariser=regulariser) for policy in (first, second))
     axes = tuple(range(a.status.ndim - a.value.ndim, 0))
-    own = _own_scale(mdp, first, alpha) + _own_scale(mdp, second, alpha)
+    own = sum(_own_scale(mdp, policy, alpha, regulariser) for policy in (first, second))
     bounds = jnp.expand_dims(a.error_bound + b.error_bound, axes)
     margin = jnp.fmin(bounds, precision(mdp.dtype).promise * own)
     difference = jnp.where(a.value == b.value, 0, a.value - b.value)
@@ -100,13 +112,13 @@ def compare(mdp: MDP, first: ArrayLike, second: ArrayLike, alpha: Alpha = 0.0) -
     return better * np.int32(Order.BETTER) + worse * np.int32(Order.WORSE)
 
 
-def _own_scale(mdp: MDP, policy: ArrayLike, alpha: Alpha) -> Array:
+def _own_scale(mdp: MDP, policy: ArrayLike, alpha: Alpha, regulariser: Regulariser) -> Array:
     """What each state collects under a policy, with every term counted by its size."""
     model, alpha = arrays_of(mdp), jnp.asarray(lane_options(mdp, alpha).alpha)
     paid = {name: getattr(model, name) for name in ("rewards", "final_value", "terminal_value")}
     paid = jax.tree.map(lambda x: jnp.where(x > -jnp.inf, jnp.abs(x), x), paid)
     sizes = from_model_arrays(dataclasses.replace(model, **paid), (None, None))
-    collected = evaluate(sizes, policy, alpha, strict=False)
+    collected = evaluate(sizes, policy, alpha, strict=False, regulariser=regulariser)
     axes = tuple(range(collected.status.ndim - collected.value.ndim, 0))
     own = jnp.abs(collected.returns) + jnp.expand_dims(alpha, axes) * jnp.abs(collected.entropy)
     return jnp.maximum(own, jnp.expand_dims(floors(model, alpha).smallest_reward, axes))
@@ -144,6 +156,7 @@ def under_policy(
         exit_prob=exits,
         log_weights=None,
         state_alpha=None,
+        regulariser=LogSumExp(keeps_tiny_bonus=False),  # the bonus is in the rewards
         alpha=jnp.zeros_like(operator.alpha),
         leaks=leak_range(operator.one_minus_discount, exits, rewards[..., None]),
         value_roundings=roundings + 2 * mixing,
@@ -170,7 +183,11 @@ def _evaluate(model: ModelArrays, policy: Array, options: Options) -> Evaluation
     )
     both = jax.tree.map(lambda a, b: a[None] if a is b else jnp.stack([a, b]), model, unpaid)
     split = under_policy(
-        model, *task(both, Options(np.stack([0 * one, one]), one[None] > 0)), policy[None]
+        model,
+        *task(
+            both, Options(np.stack([0 * one, one]), one[None] > 0, regulariser=options.regulariser)
+        ),
+        policy[None],
     )[0]
     values = spoil(split.value, split.status != CONVERGED)
     returns, entropy = (jnp.broadcast_to(x, whole.value.shape) for x in values)

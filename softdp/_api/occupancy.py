@@ -13,7 +13,7 @@ from softdp._core.derivatives import spoil
 from softdp._core.status import ConvergenceError
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
-from softdp._regularisers.base import expectation
+from softdp._regularisers.maximiser import expectation
 from softdp._solvers.derivative import discounted_next_value, invert, linear_accuracy
 from softdp._solvers.task import Plan
 
@@ -29,7 +29,7 @@ def occupancy(mdp: MDP, policy: ArrayLike) -> Array:
             traced, the lane is NaN instead.
     """
     policy, options = policy_options(mdp, policy, 0.0)
-    visits, failed = _occupancy(arrays_of(mdp), mdp.initial, policy, options)
+    visits, failed = occupancy_arrays(arrays_of(mdp), mdp.initial, policy, options)
     if (known := concrete(failed)) is not None and known.any():
         raise ConvergenceError(
             "the occupancy could not be computed: the model is invalid, the episode may never "
@@ -39,9 +39,10 @@ def occupancy(mdp: MDP, policy: ArrayLike) -> Array:
 
 
 @jax.jit
-def _occupancy(
+def occupancy_arrays(
     model: ModelArrays, initial: Array, policy: Array, options: Options
 ) -> tuple[Array, Array]:
+    """`occupancy` for checked arguments, and which lanes have failed."""
     operator, settings = task(model, options)
     rank = operator.alpha.ndim
     batch = batch_of((operator, settings, policy), rank)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
+from softdp._api.risk import checked_risk
 from softdp._backend.batching import raise_rank
 from softdp._core.arrays import AnyArray, Shape, as_array, is_traced, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, shaped
@@ -19,7 +20,10 @@ from softdp._model.arguments import without_time
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.policies import checked_policy
-from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.custom import maximiser_of
+from softdp._regularisers.maximiser import Maximiser
+from softdp._regularisers.shannon import SHANNON, LogSumExp
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.task import Floors, Settings
 
@@ -38,6 +42,8 @@ class Options(NamedTuple):
     max_iter: AnyArray | None = None
     init: AnyArray | None = None  # [..., S]
     alphas: AnyArray | None = None  # [..., T or 1, S or 1], of which `alpha` is the largest
+    risk: AnyArray | None = None
+    regulariser: Maximiser = LogSumExp()
 
 
 def lane_options(
@@ -47,6 +53,8 @@ def lane_options(
     tol: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     init: ArrayLike | None = None,
+    regulariser: Regulariser = SHANNON,
+    risk: ArrayLike = 0.0,
     **batches: Shape,
 ) -> Options:
     """Check a solver's arguments. `batches` names the batch shapes of any further ones."""
@@ -60,6 +68,9 @@ def lane_options(
     if by_step or by_state:
         alphas = alphas[..., None] if not by_state else alphas if by_step else alphas[..., None, :]
         options["alpha"] = alphas.max((-2, -1))
+    maximiser = checked_regulariser(regulariser, mdp.num_actions, dtype, arrays_of(mdp).log_weights)
+    if (theta := checked_risk(checks, mdp, risk)) is not None:
+        options["risk"] = theta
     if tol is not None:
         tol = widen(as_array("tol", tol), dtype)
         checks.refuse("tol", ~(tol > 0), tol, "is {}; it must be positive")
@@ -90,36 +101,52 @@ def lane_options(
         "softdp.sweep runs a large grid in chunks.",
     )
     return Options(
-        **{key: pad_rank(x, len(batch) + CORE_AXES.get(key, 0)) for key, x in options.items()}
+        **{key: pad_rank(x, len(batch) + CORE_AXES.get(key, 0)) for key, x in options.items()},
+        regulariser=maximiser,
     )
 
 
+def checked_regulariser(
+    regulariser: Regulariser, actions: int, dtype: np.dtype, log_weights: AnyArray | None
+) -> Maximiser:
+    """The kernels of a regulariser that suits these action weights."""
+    maximiser = maximiser_of(regulariser, actions, dtype)
+    if log_weights is not None and not isinstance(maximiser, LogSumExp):
+        raise ValueError(
+            f"regulariser {type(regulariser).__name__} takes no action weights; only Shannon does"
+        )
+    return maximiser
+
+
 def policy_options(
-    mdp: MDP, policy: ArrayLike, alpha: Alpha, **limits: ArrayLike | None
+    mdp: MDP, policy: ArrayLike, alpha: Alpha, **limits: Any
 ) -> tuple[AnyArray, Options]:
     """The same with a policy, which comes back as probabilities with the options' batch axes."""
     probabilities, valid = checked_policy(mdp, policy)
     core = 2 if mdp.horizon is None else 3
-    options = lane_options(mdp, alpha, **limits, policy=probabilities.shape[:-core])  # type: ignore[arg-type]
+    options = lane_options(mdp, alpha, **limits, policy=probabilities.shape[:-core])
     options = options._replace(valid=options.valid & valid)
     return pad_rank(probabilities, options.alpha.ndim + core), options
 
 
 def task(model: ModelArrays, options: Options) -> tuple[BellmanOperator, Settings]:
     """What to solve, and how well. This runs inside a compiled program."""
-    alpha, valid, tol, max_iter, init, alphas = jax.tree.map(jnp.asarray, options)
+    alpha, valid, tol, max_iter, init, alphas, risk, regulariser = jax.tree.map(
+        jnp.asarray, options
+    )
     model = raise_rank(model, alpha.ndim - model.rank)
     warm_start = init if model.horizon is None else model.paid_at_the_end()
     by_state = tol is None or "total" in model.criteria
     least = floors(model, alpha) if by_state else None
     settings = Settings(model.at(0).valid & valid, least, tol, max_iter, warm_start)
-    regulariser = Shannon(keeps_tiny_bonus=by_state)
+    if isinstance(regulariser, LogSumExp):
+        regulariser = LogSumExp(keeps_tiny_bonus=by_state)
     alpha = alpha if alphas is None else lax.stop_gradient(alpha)
     if model.timed or (alphas is not None and alphas.shape[-2] > 1):
         operator = BellmanOperator.of(model.with_time(), alpha[..., None], regulariser, alphas)
-        return operator.over_time(), settings
+        return operator.over_time()._replace(risk=risk), settings
     alphas = None if alphas is None else alphas[..., 0, :]
-    return BellmanOperator.of(model, alpha, regulariser, alphas), settings
+    return BellmanOperator.of(model, alpha, regulariser, alphas)._replace(risk=risk), settings
 
 
 def temperatures(options: Options, status: Array, timed: bool) -> Array:

@@ -6,11 +6,14 @@ import jax
 from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, lane_options, task, temperatures
+from softdp._api.risk import grown, with_outcomes, with_plain_table
+from softdp._backend.batching import raise_rank
 from softdp._core.arrays import lenient
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.results import Solution, report
-from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.shannon import SHANNON
 from softdp._solvers import engine
 from softdp._solvers.derivative import fixed_point
 from softdp._solvers.task import Plan
@@ -26,6 +29,8 @@ def solve(
     init: ArrayLike | None = None,
     max_iter: ArrayLike | None = None,
     strict: bool = True,
+    regulariser: Regulariser = SHANNON,
+    risk: ArrayLike = 0.0,
 ) -> Solution:
     """Solve V = α log Σ w exp(Q/α), or V = max Q at α = 0, with a proof of the error.
 
@@ -41,6 +46,8 @@ def solve(
         init: `[..., S]` values to start from. They change the time taken, not the answer.
         max_iter: the most backups for a lane. By default 200/(1 − γ), from 2,000 to 10⁷.
         strict: if False, return the last iterate of a lane that did not converge.
+        regulariser: the bonus that α multiplies: `Shannon()`, `Tsallis()` or your own.
+        risk: `[...]`, θ in Q = r − (γ/θ) log Σ P exp(−θV). It is averse above 0, seeking below.
 
     Raises:
         ValueError: for bad input. If it is traced, the lane is `INVALID` and NaN instead.
@@ -49,21 +56,38 @@ def solve(
     if method not in engine.METHODS:
         listed = ", ".join(map(repr, engine.METHODS))
         raise ValueError(f"method must be one of {listed}, got {method!r}")
-    model = arrays_of(mdp)
-    options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter, init=init)
+    arrays_of(mdp)
+    options = lane_options(
+        mdp, alpha, tol=tol, max_iter=max_iter, init=init, regulariser=regulariser, risk=risk
+    )
+    model = arrays_of(mdp if options.risk is None else with_plain_table(mdp))
     return report(solve_arrays(method, model, options), ("value",), strict, model)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
     """`solve`, between the checks of its arguments and the report of its failures."""
-    operator, settings = task(model, options)
-    log_weights = operator.log_weights
+    states, rank, own = model.rewards.shape[-2], options.alpha.ndim, options
+    log_weights = (model if model.horizon is None else model.with_time()).log_weights
+    if options.risk is not None:
+        model = with_outcomes(model)
+        if model.rewards.shape[-2] > states:
+            by_state = options.alphas is not None and options.alphas.shape[-1] > 1
+            alphas = grown(options.alphas, -1, 0.0) if by_state else options.alphas
+            own = options._replace(init=grown(options.init, -1, 0.0), alphas=alphas)
+    operator, settings = task(model, own)
     if model.horizon is None:
         result = fixed_point(Plan(method, model.criteria), operator, settings)
     else:
         result = engine.solve_horizon(operator, settings, model.horizon, None)[0]
-        log_weights = None if log_weights is None else log_weights[..., None, :, :]
     alpha = temperatures(options, result.status, model.horizon is not None)
+    value, advantage = result.value[..., :states], result.advantage[..., :states, :]
     certified = result.error_bound, result.iterations, result.status
-    return Solution(*certified, result.advantage, alpha, log_weights, Shannon(), result.value)
+    return Solution(
+        *certified,
+        advantage,
+        alpha,
+        raise_rank(log_weights, rank - model.rank),
+        options.regulariser,
+        value,
+    )

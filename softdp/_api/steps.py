@@ -6,14 +6,16 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from softdp._api.options import Alpha, Options, lane_options, task
+from softdp._api.options import Alpha, Options, checked_regulariser, lane_options, task
 from softdp._core.arrays import AnyArray, as_array, float_type, lenient, namespace, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, shaped
 from softdp._core.derivatives import spoil
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.policies import checked_policy, probabilities
-from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.maximiser import Maximiser
+from softdp._regularisers.shannon import SHANNON
 from softdp._solvers.bellman import BellmanOperator
 
 
@@ -24,6 +26,7 @@ def soft_value(
     *,
     policy: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    regulariser: Regulariser = SHANNON,
 ) -> Array:
     """α log Σ w exp(q/α) over the last axis, which is the maximum at α = 0.
 
@@ -34,23 +37,33 @@ def soft_value(
         alpha: `[...]`, temperatures ≥ 0.
         policy: `[..., A]` probabilities, or `[...]` integer actions.
         weights: w ≥ 0, which broadcasts to `q`. 0 forbids an action.
+        regulariser: as in `solve`; it replaces the entropy in these formulas.
     """
     checks = Checks()
     q, alpha, log_weights = _checked(checks, q, alpha, weights)
     if policy is not None:
         allowed = q != -np.inf
         policy = probabilities(checks, as_array("policy", policy), allowed, None, q.dtype, 1)
-    return _value(q, alpha, log_weights, policy, checks.valid)
+    maximiser = checked_regulariser(regulariser, q.shape[-1], q.dtype, log_weights)
+    return _value(maximiser, q, alpha, log_weights, policy, checks.valid)
 
 
 @lenient
-def soft_policy(q: ArrayLike, alpha: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+def soft_policy(
+    q: ArrayLike,
+    alpha: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    regulariser: Regulariser = SHANNON,
+) -> Array:
     """w exp((q − V)/α), `[..., A]`. At α = 0 it is split over the actions that tie.
 
     The arguments are those of `soft_value`.
     """
     checks = Checks()
-    return _policy(*_checked(checks, q, alpha, weights), checks.valid)
+    q, alpha, log_weights = _checked(checks, q, alpha, weights)
+    maximiser = checked_regulariser(regulariser, q.shape[-1], q.dtype, log_weights)
+    return _policy(maximiser, q, alpha, log_weights, checks.valid)
 
 
 @lenient
@@ -61,7 +74,14 @@ def q_values(mdp: MDP, value: ArrayLike) -> Array:
 
 
 @lenient
-def backup(mdp: MDP, value: ArrayLike, alpha: Alpha, *, policy: ArrayLike | None = None) -> Array:
+def backup(
+    mdp: MDP,
+    value: ArrayLike,
+    alpha: Alpha,
+    *,
+    policy: ArrayLike | None = None,
+    regulariser: Regulariser = SHANNON,
+) -> Array:
     """One Bellman backup of `value[..., S]`: the optimal one, or that of `policy`.
 
     `alpha` has one entry per lane, as in `solve`. `policy` is as in `evaluate`, for one step.
@@ -71,7 +91,7 @@ def backup(mdp: MDP, value: ArrayLike, alpha: Alpha, *, policy: ArrayLike | None
     if policy is not None:
         policy, valid = checked_policy(mdp, policy, timed=False)
         batches["policy"] = policy.shape[:-2]
-    options = lane_options(mdp, alpha, **batches)
+    options = lane_options(mdp, alpha, regulariser=regulariser, **batches)
     return _backup(arrays_of(mdp), value, options._replace(valid=options.valid & valid), policy)
 
 
@@ -105,23 +125,32 @@ def _broadcast(q: Array, alpha: Array, *others: Array | None) -> tuple[Array, Ar
 
 @jax.jit
 def _value(
-    q: Array, alpha: Array, log_weights: Array | None, policy: Array | None, valid: Array
+    regulariser: Maximiser,
+    q: Array,
+    alpha: Array,
+    log_weights: Array | None,
+    policy: Array | None,
+    valid: Array,
 ) -> Array:
     q, alpha = _broadcast(q, alpha, log_weights, policy)
     if policy is None:
         nothing = (q == -jnp.inf).all(-1)
-        value = Shannon().value(jnp.where(nothing[..., None], 0, q), alpha, log_weights, q.ndim - 1)
+        value = regulariser.value(
+            jnp.where(nothing[..., None], 0, q), alpha, log_weights, q.ndim - 1
+        )
         value = jnp.where(nothing, -jnp.inf, value)
     else:
         policy = jnp.broadcast_to(policy, q.shape)
-        value = Shannon().policy_value(policy, q, alpha, log_weights, q.ndim - 1)
+        value = regulariser.policy_value(policy, q, alpha, log_weights, q.ndim - 1)
     return spoil(value, jnp.broadcast_to(~valid, value.shape))
 
 
 @jax.jit
-def _policy(q: Array, alpha: Array, log_weights: Array | None, valid: Array) -> Array:
+def _policy(
+    regulariser: Maximiser, q: Array, alpha: Array, log_weights: Array | None, valid: Array
+) -> Array:
     q, alpha = _broadcast(q, alpha, log_weights)
-    policy = Shannon().policy(q, alpha, log_weights, q.ndim - 1)
+    policy = regulariser.policy(q, alpha, log_weights, q.ndim - 1)
     return spoil(policy, jnp.broadcast_to(~valid, q.shape[:-1]))
 
 
@@ -153,5 +182,10 @@ def _q_values(model: ModelArrays, value: Array, options: Options) -> Array:
 def _backup(model: ModelArrays, value: Array, options: Options, policy: Array | None) -> Array:
     operator, valid, q = _prepared(model, value, options)
     return _value(
-        q, operator.batch_temperature()[..., 0], operator.log_weights, policy, valid[..., None]
+        options.regulariser,
+        q,
+        operator.batch_temperature()[..., 0],
+        operator.log_weights,
+        policy,
+        valid[..., None],
     )

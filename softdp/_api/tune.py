@@ -9,14 +9,18 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from softdp._api.solve import solve
+from softdp._api.options import lane_options
+from softdp._api.solve import solve, solve_arrays
 from softdp._core.arrays import as_array, concrete, lenient, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, first_index, shaped, subscript
 from softdp._core.derivatives import spoil
 from softdp._core.markers import unmarked
 from softdp._core.records import record
 from softdp._model.mdp import MDP, arrays_of
-from softdp._model.results import Solution
+from softdp._model.results import Solution, report
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.maximiser import Maximiser
+from softdp._regularisers.shannon import SHANNON
 
 POINTS = 193  # of the first grid: 16 a decade over the default range
 SPLITS = 17  # points of each later grid, which is 16 times finer than the one before
@@ -60,6 +64,7 @@ def tune_alpha(
     *,
     bounds: tuple[float, float] | None = None,
     state_weights: ArrayLike | None = None,
+    regulariser: Regulariser = SHANNON,
 ) -> Tuned:
     """Find the smallest α at which the optimal policy has this mean entropy.
 
@@ -74,6 +79,7 @@ def tune_alpha(
             it starts at 10⁻⁵ times, because rounding would decide the policy below that. It
             starts lower if most rewards are far smaller than that span.
         state_weights: `[..., S]` weights of the mean; by default equal over non-terminal states.
+        regulariser: as in `solve`. The target is then for its bonus.
 
     Raises:
         ValueError: naming the attainable range, if the target is outside it. If that is traced,
@@ -107,7 +113,9 @@ def tune_alpha(
     ends = (pad_rank(x, len(batch)) for x in (low, high))
     target = jnp.broadcast_to(jnp.where(checks.valid, target, jnp.nan), batch).astype(dtype)
     weights = weights.astype(dtype)
-    alpha, attainable = _search(mdp, target, weights, *ends)
+    alpha, attainable = _search(
+        mdp, target, weights, *ends, lane_options(mdp, 0.0, regulariser=regulariser).regulariser
+    )
 
     missed = concrete(jnp.isnan(alpha))
     if missed is not None and missed.any():
@@ -117,20 +125,24 @@ def tune_alpha(
             f"{subscript('target_entropy', lane)} is out of reach: within the search range, the "
             f"attainable mean entropy is {least:.4g} to {most:.4g}"
         )
-    solution = solve(mdp, alpha)
+    solution = solve(mdp, alpha, regulariser=regulariser)
     return Tuned(alpha, mean_entropy(solution, weights), attainable, solution)
 
 
 @jax.jit
 def _search(
-    mdp: MDP, target: Array, weights: Array, low: Array, high: Array
+    mdp: MDP, target: Array, weights: Array, low: Array, high: Array, maximiser: Maximiser
 ) -> tuple[Array, Array]:
+    def solved(mdp: MDP, alpha: Array) -> Solution:
+        options = lane_options(mdp, alpha)._replace(regulariser=maximiser)
+        return report(solve_arrays("auto", arrays_of(mdp), options), ("value",), strict=True)
+
     def scan(
         mdp: MDP, weights: Array, low: Array, high: Array, points: int
     ) -> tuple[tuple[Array, Array], Array, Array]:
         """The first step of a grid in log α on which the target is met, and where on it."""
         grid = jnp.linspace(low, high, points, dtype=target.dtype)
-        entropy = mean_entropy(solve(mdp, jnp.exp(grid)), weights)
+        entropy = mean_entropy(solved(mdp, jnp.exp(grid)), weights)
         grid, excess = lax.stop_gradient(jnp.broadcast_arrays(grid, entropy - target))
         excess = jnp.where(jnp.abs(excess) <= 8 * jnp.finfo(target.dtype).eps, 0, excess)
         crosses = jnp.sign(excess[:-1]) * jnp.sign(excess[1:]) <= 0
@@ -154,7 +166,7 @@ def _search(
     missed = jnp.isnan(root)
 
     def excess(log_alpha: Array) -> Array:
-        entropy = mean_entropy(solve(mdp, jnp.exp(log_alpha)), weights)
+        entropy = mean_entropy(solved(mdp, jnp.exp(log_alpha)), weights)
         return entropy - target + jnp.where(missed, log_alpha, 0)  # so that no slope is 0 there
 
     def divide(slope: Callable[[Array], Array], change: Array) -> Array:

@@ -10,7 +10,10 @@ import numpy as np
 
 from softdp._cli.models import DISCOUNT, PROBLEMS
 from softdp._core.version import __version__
+from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.tsallis import Tsallis
 
+REGULARISERS = {"shannon": Shannon(), "tsallis": Tsallis()}
 MOST_POINTS = 10**7  # in one range
 MODEL = (
     f"a Gymnasium id (Taxi-v4), a built-in problem ({', '.join(PROBLEMS)}), an .npz file, a .map "
@@ -68,6 +71,11 @@ def parser() -> Parser:
         return options.add_argument
 
     def shared(add: Any) -> None:
+        add(
+            "--regulariser",
+            choices=REGULARISERS,
+            help="the bonus that α multiplies (default: shannon)",
+        )
         pair = {"action": Named, "default": {}, "type": _setting, "metavar": "NAME=VALUE"}
         add("--set", **pair, help="an argument of the problem or environment; may be repeated")
         add("--tol", type=float, help="the error bound to reach (default: relative to the values)")
@@ -82,6 +90,7 @@ def parser() -> Parser:
     add = command("solve", "Solve one model at one temperature.")
     add("--alpha", type=float, default=0.0, help="the temperature (default: 0, the hard maximum)")
     add("--discount", type=float, help=own)
+    add("--risk", type=float, default=0.0, help="θ: averse above 0, and seeking below")
     add("-o", "--out", type=Path, metavar="CSV", help="write each state's value, action and policy")
     shared(add)
 
@@ -90,6 +99,7 @@ def parser() -> Parser:
     logs = f"{spec}, evenly spaced in log α"
     add("--alpha", type=_alphas, default="0.001:10:4096", help=f"{logs} (default: %(default)s)")
     add("--discount", type=_discounts, help=f"{spec} ({own})")
+    add("--risk", type=_discounts, help=f"θ, over {spec}; write --risk=-1,1 if it starts below 0")
     varied = f"an argument of the problem or environment, over {spec}; may be repeated"
     add("--vary", action=Named, default={}, type=_axis, metavar="NAME=VALUES", help=varied)
     kept = "also keep: q,policy"

@@ -19,11 +19,13 @@ import xarray as xr
 import softdp._sweep as sweeps
 import softdp.plot as draw
 from softdp._cli import models
+from softdp._cli.arguments import REGULARISERS
 from softdp._cli.progress import solve_with_progress
 from softdp._core.status import Status
 from softdp._io.cells import write_table
 from softdp._io.output import require_free, write_file
 from softdp._model.mdp import MDP, arrays_of
+from softdp._regularisers.base import Regulariser
 from softdp._sweep import failures, store
 from softdp._sweep.grid import RETURNS
 
@@ -32,7 +34,7 @@ SHOWN = 9  # rows of a summary
 GRID_ALPHAS = (0.0, 0.1, 0.3, 1.0)
 LANE_COLUMNS = ["start_value", *RETURNS, "mean_entropy", "error_bound", "iterations", "status"]
 UNNAMED = ("", "..")  # the `name` of the paths "." and "..", which is not their folder's
-SOLVING_OPTIONS = ("alpha", "discount", "tol", "max_iter", "precision")
+SOLVING_OPTIONS = ("alpha", "discount", "tol", "max_iter", "precision", "regulariser")
 # Without a date and random ids, the same picture has the same bytes, so a command can be repeated.
 UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 FIXED_IDS = {"svg.hashsalt": "softdp"}
@@ -46,7 +48,15 @@ def solve(args: Namespace) -> bool:
     mdp = _model(args, args.discount)
     if mdp.batch_shape:
         raise ValueError(f"{args.model} holds a batch of models; use softdp sweep")
-    solution = solve_with_progress(mdp, args.alpha, args.tol, args.max_iter, args.progress)
+    solution = solve_with_progress(
+        mdp,
+        args.alpha,
+        args.tol,
+        args.max_iter,
+        args.progress,
+        regulariser=_regulariser(args),
+        risk=args.risk,
+    )
     value, policy = np.asarray(solution.value), np.asarray(solution.policy)
     states = np.array(mdp.state_names or np.arange(mdp.num_states))
     actions = np.array(mdp.action_names or np.arange(mdp.num_actions))
@@ -95,7 +105,7 @@ def sweep(args: Namespace) -> bool:
     first = model(**{name: np.array(values, object)[0] for name, values in axes.items()})
     result = _swept(
         model if axes else first, args, alpha=args.alpha, discount=discounts,
-        fields=_fields(args, out), store=out, chunk=args.chunk, **axes,
+        fields=_fields(args, out), store=out, chunk=args.chunk, risk=args.risk, **axes,
     )  # fmt: skip
     seconds = time.perf_counter() - start
     table = _lanes(result)
@@ -177,12 +187,18 @@ def _model(args: Namespace, discount: float | None, /, **varied: Any) -> MDP:
     return mdp
 
 
+def _regulariser(args: Namespace) -> Regulariser:
+    return REGULARISERS[args.regulariser or "shannon"]
+
+
 def _fields(args: Namespace, out: Path) -> list[str]:
-    """Returns are added by default, except to a store that was begun without them."""
+    """Returns are added by default, except under risk or to a store that was begun without them."""
     if args.no_returns and "returns" in args.fields:
         raise ValueError("--no-returns contradicts --fields returns")
     return (
-        args.fields if args.no_returns or store.lacks(out, "returns") else [*args.fields, "returns"]
+        args.fields
+        if args.no_returns or args.risk is not None or store.lacks(out, "returns")
+        else [*args.fields, "returns"]
     )
 
 
@@ -206,7 +222,14 @@ def _beside(folder: Path) -> Path:
 
 
 def _swept(model: MDP | Callable[..., MDP], args: Namespace, **grid: Any) -> xr.Dataset:
-    return sweeps.sweep(model, tol=args.tol, max_iter=args.max_iter, progress=args.progress, **grid)
+    return sweeps.sweep(
+        model,
+        tol=args.tol,
+        max_iter=args.max_iter,
+        progress=args.progress,
+        regulariser=_regulariser(args),
+        **grid,
+    )
 
 
 def _lanes(result: xr.Dataset) -> pd.DataFrame:

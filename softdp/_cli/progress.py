@@ -5,6 +5,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -22,7 +23,12 @@ LEAST_GAIN = 10  # a round that divides the error bound by less than this was to
 
 
 def solve_with_progress(
-    mdp: MDP, alpha: float, tol: float | None, max_iter: int | None, progress: bool | None
+    mdp: MDP,
+    alpha: float,
+    tol: float | None,
+    max_iter: int | None,
+    progress: bool | None,
+    **objective: Any,
 ) -> Solution:
     """`solve`, restarted from its last iterate after each report of the error bound.
 
@@ -31,7 +37,7 @@ def solve_with_progress(
     one_minus_discount = float(arrays_of(mdp).one_minus_discount)
     with _display(progress) as bar:
         if mdp.horizon is not None or one_minus_discount == 0:
-            return solve(mdp, alpha, tol=tol, max_iter=max_iter)
+            return solve(mdp, alpha, tol=tol, max_iter=max_iter, **objective)
         if max_iter is None:
             on_host = np.float64(one_minus_discount)
             max_iter = int(default_max_iter(on_host))  # type: ignore[arg-type]
@@ -40,7 +46,9 @@ def solve_with_progress(
         spent, bound = 0, math.inf
         while True:
             limit = min(length, max_iter - spent)
-            solution = solve(mdp, alpha, tol=tol, init=value, max_iter=limit, strict=False)
+            solution = solve(
+                mdp, alpha, tol=tol, init=value, max_iter=limit, strict=False, **objective
+            )
             spent += int(solution.iterations)
             before, bound, value = bound, float(solution.error_bound), solution.value
             bar.set_description_str(f"{spent:,} backups, error bound {bound:.2g}", refresh=False)

@@ -49,14 +49,26 @@ def spoil(x: Array, failed: Array) -> Array:
 
 @spoil.defjvp
 def _spoil_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    x, failed = primals
+    return spoil(*primals), _spoilt(tangents[0], primals[1])
 
+
+def _spoilt(tangent: Array, failed: Array) -> Array:
     def unless_unused(_: Callable, flow: Array) -> Array:
-        return jnp.where(per_entry(failed, x) & (flow != 0), jnp.nan, flow)
+        return jnp.where(per_entry(failed, tangent) & (flow != 0), jnp.nan, flow)
 
     # A linear solve is the one public way to run a test like this on tangents and cotangents.
-    tangent = lax.custom_linear_solve(lambda v: v, tangents[0], unless_unused, symmetric=True)
-    return spoil(x, failed), tangent
+    return lax.custom_linear_solve(lambda v: v, tangent, unless_unused, symmetric=True)
+
+
+@jax.custom_jvp
+def without_derivative(x: Array, source: Array) -> Array:
+    """`x`, whose derivative is NaN if the loss uses it and the scalar `source` moves."""
+    return x
+
+
+@without_derivative.defjvp
+def _without_derivative_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return primals[0], _spoilt(jnp.broadcast_to(tangents[1], primals[0].shape), jnp.array(True))
 
 
 def is_moving(tangent: Array | SymbolicZero) -> bool:

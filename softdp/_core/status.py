@@ -17,10 +17,13 @@ class Status(enum.IntEnum):
     PRECISION_LIMIT = 3  # `tol` is below what the precision can certify
     INVALID = 4  # bad input that was traced, so that no error could be raised
     MULTICHAIN = 5  # `solve_average` only: the gain differs between states
+    INFEASIBLE = 6  # `solve_constrained` only: no policy keeps to the budgets
 
 
 # The same codes in the type of a result's `status`, and one more that no result shows.
-CONVERGED, MAX_ITER, DIVERGED, PRECISION_LIMIT, INVALID, MULTICHAIN = map(np.int32, Status)
+CONVERGED, MAX_ITER, DIVERGED, PRECISION_LIMIT, INVALID, MULTICHAIN, INFEASIBLE = map(
+    np.int32, Status
+)
 RUNNING = np.int32(-1)
 PAUSED = np.int32(-2)  # the same, for a lane that has left its block to join a fuller one
 

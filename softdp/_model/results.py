@@ -15,7 +15,7 @@ from softdp._core.derivatives import per_entry, spoil
 from softdp._core.records import record
 from softdp._core.status import CONVERGED, INVALID, PRECISION_LIMIT, ConvergenceError, Status
 from softdp._model.arrays import ModelArrays
-from softdp._regularisers.base import Regulariser
+from softdp._regularisers.maximiser import Maximiser
 
 
 @record
@@ -41,7 +41,7 @@ class Greedy(Certified):
     _advantage: Array  # [..., S, A]: Q − V, finite or −inf even in a failed lane
     _alpha: Array  # [...], perhaps with axes for time and state; NaN in a lane whose value is NaN
     _log_weights: Array | None
-    _regulariser: Regulariser
+    _regulariser: Maximiser
 
     @property
     def policy(self) -> Array:
@@ -65,7 +65,7 @@ class Greedy(Certified):
 
     @property
     def entropy(self) -> Array:
-        """`[..., S]`, −Σ π log(π/w): the plain entropy, unless the model has action weights."""
+        """`[..., S]`, the regulariser's bonus: by default −Σ π log(π/w), with action weights w."""
         return _policy(
             self._regulariser.greedy_bonus, self._advantage, self._alpha, self._log_weights
         )
@@ -101,7 +101,7 @@ def _policy(function: Callable, advantage: Array, alpha: Array, log_weights: Arr
 @jax.jit
 @lenient
 def _mode(
-    regulariser: Regulariser, advantage: Array, alpha: Array, log_weights: Array | None
+    regulariser: Maximiser, advantage: Array, alpha: Array, log_weights: Array | None
 ) -> Array:
     alpha = per_entry(alpha, advantage)
     if log_weights is not None:
@@ -179,6 +179,7 @@ def _explanation(result: Certified, status: np.ndarray, model: ModelArrays | Non
         Status.DIVERGED: _divergence(result, index, model),
         Status.PRECISION_LIMIT: f"tol is below what {bounds.dtype} can certify for this model. "
         f"The reachable tolerance is {reachable:.2g}; ask for that, or {remedy}",
+        Status.INFEASIBLE: "no policy keeps to the budgets",
         Status.MULTICHAIN: "the long-run reward differs between states (the model is multichain), "
         "so there is no single gain",
     }[Status(status[index])]

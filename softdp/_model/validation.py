@@ -32,6 +32,15 @@ def checked_discounts(
     }
 
 
+def require_discount(checks: Checks, model: ModelArrays, subject: str) -> None:
+    """Refuse the lanes whose episodes may go on for ever undiscounted."""
+    if model.horizon is None and "total" in model.criteria:
+        leak: AnyArray = model.one_minus_discount
+        leak = leak if (known := concrete(leak)) is None else known
+        problem = f"is {{}}, but {subject} needs a discount below 1, or a horizon"
+        checks.refuse("discount", leak == 0, 1 - leak, problem)
+
+
 def _refuse_lost_prizes(checks: Checks, rewards: AnyArray, terminal: AnyArray) -> None:
     """Rewards that belong to states, and differ between terminal ones, were meant as prizes."""
     if is_traced(rewards, terminal):

@@ -9,15 +9,33 @@ from jax import Array, lax
 
 from softdp._backend.kernels import largest, materialised, total
 from softdp._regularisers.base import Regulariser
+from softdp._regularisers.maximiser import Maximiser, scaled_advantage
 
 UNDERFLOW = 2000.0  # exp(−this) is 0, even after the largest weight has multiplied it
 # In units of α, the soft maximum is off by one rounding for each action, and by these.
 FIXED_ROUNDINGS, ROUNDINGS_PER_NAT = 6, 12
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Shannon(Regulariser):
+    """H = −Σ π log π, the default. Its policy is softmax(Q/α). It alone takes action weights."""
+
+    def bonus(self, policy: Array) -> Array:
+        return LogSumExp().bonus(policy, None, 0)
+
+    def policy(self, q: Array, alpha: Array) -> Array:
+        return LogSumExp().policy(q, jnp.asarray(alpha, q.dtype), None, 0)
+
+    def _maximiser(self) -> Maximiser | None:
+        return LogSumExp() if type(self) is Shannon else None
+
+
+SHANNON = Shannon()
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LogSumExp(Maximiser):
     """The entropy against the action weights, whose policy is w exp((Q − V)/α)."""
 
     # A nearly deterministic policy's entropy may be all that a state collects. Keeping its digits
@@ -69,14 +87,7 @@ class Shannon(Regulariser):
 
 def _logits(q: Array, alpha: Array, log_weights: Array | None, axis: int, floor: float) -> Array:
     """The log-odds against the likeliest action, no lower than −floor. At α = 0 a tie has 0."""
-    q, info, soft = materialised(q), jnp.finfo(q.dtype), alpha > 0
-    best = lax.stop_gradient(largest(q, axis, keepdims=True))
-    advantage, alpha = q - best, jnp.where(soft, alpha, 1.0)
-    fixed, tie = lax.stop_gradient(alpha), 2 * info.eps * jnp.abs(best) + 4 * info.tiny
-    lost = (advantage < -jnp.where(soft, floor * fixed, tie)) | (advantage == -jnp.inf)
-    scaled = jnp.where(lost, 0.0, advantage) * (soft / fixed)
-    # The last factor is 1. It carries the derivative in α, which would overflow as 1/α².
-    logits = jnp.where(lost, -floor, scaled * (1 / (alpha / fixed)))
+    logits = scaled_advantage(q, alpha, axis, floor)
     if log_weights is None:
         return logits
     logits = logits + log_weights

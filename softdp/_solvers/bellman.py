@@ -4,6 +4,7 @@ Its methods see one block: L lanes that share a kernel, with the lane as the las
 array. Outside the solvers, its leaves lead with the batch axes instead, and `by_lane` applies them.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -15,14 +16,15 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.batching import broadcast_map, nbytes
-from softdp._backend.kernels import first_true, largest, total, unfused
+from softdp._backend.kernels import first_true, largest, materialised, total, unfused
 from softdp._backend.profile import profile
 from softdp._core.arrays import pad_rank
 from softdp._core.loops import anywhere, when
 from softdp._core.precision import precision
 from softdp._model.arrays import ModelArrays
-from softdp._regularisers.base import Regulariser
+from softdp._regularisers.maximiser import Maximiser
 from softdp._transitions.base import Choice, Kernel, common_part
+from softdp._transitions.tilted import as_choices, certainty_equivalent, tilted_probs
 
 T = TypeVar("T")
 
@@ -83,7 +85,7 @@ class BellmanOperator(NamedTuple):
     """TV = max over π of Σ π (r + γPV) + α H(π). The shapes leave out the batch or lane axes."""
 
     kernel: Kernel
-    regulariser: Regulariser
+    regulariser: Maximiser
     rewards: Array  # [S, A]; −inf where the action is forbidden
     discount: Array
     one_minus_discount: Array
@@ -98,13 +100,15 @@ class BellmanOperator(NamedTuple):
     fixed_error: Array  # and by this much more
     held: Array | None = None  # [S]: states in which the episode ends too; see `refinement`
     state_alpha: Array | None = None  # [S or 1]
+    risk: Array | None = None  # θ; the kernel is then `Sparse`, and `exit_prob` is 0 or 1
+    anchor: Array | None = None  # [S]: under risk, the values that a correction is added to
     later: "BellmanOperator | None" = (
         None  # the leaves that change with time, which is their first axis
     )
 
     @staticmethod
     def of(
-        model: ModelArrays, alpha: Array, regulariser: Regulariser, state_alpha: Array | None = None
+        model: ModelArrays, alpha: Array, regulariser: Maximiser, state_alpha: Array | None = None
     ) -> "BellmanOperator":
         """The operator of a batch of models, with as many batch axes as `alpha` has."""
         weight = (
@@ -255,9 +259,31 @@ class BellmanOperator(NamedTuple):
         hard = lambda: use(lambda q: largest(q, 1))  # noqa: E731
         return lax.cond(anywhere(self.alpha > 0), lambda: use(self.maximum), hard)
 
+    def next_value(self, value: Array) -> Array:
+        """What each action's successor is worth: its expectation, or under risk its equivalent."""
+        if self.risk is None:
+            return self.kernel.expected_next_value(value)
+        return materialised(certainty_equivalent(self.kernel, value, self.risk, self.anchor))
+
+    def next_change(self, value: Array) -> Array:
+        """The same less the state's own value, with less rounding than that difference has."""
+        if self.risk is None:
+            return self.kernel.expected_change(value)
+        return certainty_equivalent(self.kernel, value, self.risk, base=value)
+
+    def chain_at(self, value: Centred, choice: Choice) -> tuple[Kernel, Choice]:
+        """The kernel and the weights that linearise a backup of this value, given its choice."""
+        if self.risk is None:
+            return self.kernel, choice
+        probs = tilted_probs(self.kernel, value.rest, self.risk, self.anchor)
+        if choice.lanes == 1:
+            return dataclasses.replace(self.kernel, probs=probs[..., 0]), choice  # type: ignore[type-var]
+        weights = (choice.weights()[:, :, None] * probs).reshape(len(probs), -1, choice.lanes)
+        return as_choices(self.kernel), Choice.of(weights)
+
     def advantage(self, value: Centred, may_be_constant: bool = False) -> Array:
         """Q − V, as `[S, A, L]`. γ itself is never rounded."""
-        lanes, expect = len(self.alpha), self.kernel.expected_next_value
+        lanes, expect = len(self.alpha), self.next_value
         dear = self.kernel.cost(lanes) > profile().skipped_pair * self.rewards[..., 0].size
         if (
             may_be_constant
@@ -327,7 +353,7 @@ class BellmanOperator(NamedTuple):
         lost = value == -jnp.inf
         value = jnp.where(lost, 0, value)
         common = common_part(value)
-        expected = self.kernel.expected_next_value(value - common) + common
+        expected = self.next_value(value - common) + common
         q = self.rewards + self.continuation * expected
         return self.forbid_reaching(lost, q)
 

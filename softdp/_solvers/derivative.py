@@ -5,6 +5,7 @@ long-run average, it moves gain + bias − P_π bias by b. The rule is itself di
 transposable, which gives reverse mode and higher orders.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -21,6 +22,7 @@ from softdp._core.precision import precision
 from softdp._solvers import engine
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.task import Plan, Result, Settings
+from softdp._transitions.tilted import tilted_probs
 
 TOL_SHARE, LOOSEST = 0.1, 1e-7  # a `tol` loosens the relative error to this share of it, or to this
 
@@ -97,7 +99,12 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     axis, alpha = value.ndim, operator.batch_temperature()
     policy = regulariser.policy(result.advantage, alpha, operator.log_weights, axis)
     live = jnp.asarray(True if operator.terminal is None else ~operator.terminal)
-    stopped = operator._replace(held=result.resting)
+    linear = operator._replace(held=result.resting)
+    if operator.risk is not None:  # a small change in V then acts through the tilted rows
+        probs = operator.by_lane(lambda own, v: tilted_probs(own.kernel, v, own.risk), value)
+        linear = linear._replace(
+            kernel=dataclasses.replace(operator.kernel, probs=probs), risk=None
+        )  # type: ignore[type-var]
 
     def bonus(own: BellmanOperator) -> Array:
         return own.batch_temperature()[..., 0] * regulariser.bonus(policy, own.log_weights, axis)
@@ -115,9 +122,9 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     sized = live & (result.gain is None)  # a bias has no size of its own
     sizes = jnp.where(sized, jnp.abs(value), jnp.abs(value).max(-1, keepdims=True))
     moved = jnp.where(
-        live, invert(plan, stopped, policy, push, linear_accuracy(settings, sizes)), push
+        live, invert(plan, linear, policy, push, linear_accuracy(settings, sizes)), push
     )
-    advantage, gain = q + discounted_next_value(operator, moved) - moved[..., None], None
+    advantage, gain = q + discounted_next_value(linear, moved) - moved[..., None], None
     if result.gain is not None:  # the bias is known up to a constant, and its mean carries the gain
         gain = moved.mean(-1)
         advantage -= gain[..., None, None]

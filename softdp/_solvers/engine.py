@@ -29,6 +29,7 @@ from softdp._solvers.continuation import halving, turns
 from softdp._solvers.continuation.directions import Direction, directions_of
 from softdp._solvers.criteria import average, discounted, undiscounted
 from softdp._solvers.methods.adaptive import Adaptive
+from softdp._solvers.methods.guarded import Guarded
 from softdp._solvers.methods.modified import ModifiedPolicyIteration
 from softdp._solvers.methods.policy_iteration import PolicyIteration
 from softdp._solvers.methods.value_iteration import ValueIteration
@@ -43,6 +44,9 @@ METHODS = ("auto", "value_iteration", "policy_iteration")
 
 def _stages(plan: Plan, operator: BellmanOperator) -> discounted.Stages:
     """The methods that a plan stands for."""
+    if operator.risk is not None and plan.method != "value_iteration":
+        *first, (last, _) = _stages(plan, operator._replace(risk=None))
+        return [*first, (Guarded(last), None)]
     if plan.method == "value_iteration":
         return [(ValueIteration(), None)]
     if plan.method == "policy_iteration" or (plan.solvers.eliminates and not plan.sweeps_first):

@@ -14,7 +14,7 @@ from softdp._core.status import (
     PRECISION_LIMIT,
     first_that_holds,
 )
-from softdp._regularisers.base import expectation
+from softdp._regularisers.maximiser import expectation
 from softdp._solvers.bellman import TYPICAL_ROUNDINGS, VALUE_ROUNDINGS, BellmanOperator, Centred
 from softdp._solvers.certificate import within
 from softdp._solvers.task import Result, Settings
@@ -54,7 +54,7 @@ def solve(
         time, operator = inputs[0], first.at(inputs[1])
         leaks = operator.leaks
         after, lost, error = state  # `lost` marks the values of −inf
-        expected = operator.kernel.expected_next_value(after.rest)
+        expected = operator.next_value(after.rest)
         slow = expected + (operator.rewards - operator.leak * (expected + after.offset))
         fast = operator.rewards + operator.continuation * expected  # the offset is then 0
         q = jnp.where(operator.leak <= SLOW_LEAK, slow, fast)

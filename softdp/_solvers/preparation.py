@@ -21,7 +21,12 @@ from softdp._solvers.task import Plan, Settings
 def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
     """The batch axes over which one policy may be worth one factorisation."""
     rank, (states, actions) = operator.alpha.ndim, operator.rewards.shape[-2:]
-    if actions > 1 or plan.solvers.eliminates or not plan.solvers.callbacks:
+    if (
+        actions > 1
+        or operator.risk is not None
+        or plan.solvers.eliminates
+        or not plan.solvers.callbacks
+    ):
         return ()
     batch, chains = batch_of((operator, others), rank), (operator.kernel, operator.exit_prob)
     # A model keeps its discount for every lane of its rewards, so there it may well be shared.

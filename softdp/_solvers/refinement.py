@@ -68,7 +68,10 @@ def refine(
         old, settled, rewards, last = state
         running = old.status == RUNNING
         scales = Scales(anchor_of(old.value, settled), settled, floor, corrects=last < jnp.inf)
-        new, resolved = solve_pass(_holding(operator, settled, rewards), scales, old)
+        own = _holding(operator, settled, rewards)
+        if operator.risk is not None:
+            own = own._replace(anchor=jnp.where(scales.corrects, scales.anchor, 0))
+        new, resolved = solve_pass(own, scales, old)
         kept = settled | ~running
         value = jnp.where(kept, old.value, scales.anchor + new.value)
         advantage = jnp.where(kept[:, None], old.advantage, new.advantage)
@@ -111,7 +114,7 @@ def _shaped_rewards(operator: BellmanOperator, value: Array, settled: Array) -> 
 
     A settled state gets one action, which pays nothing.
     """
-    change = operator.continuation * operator.kernel.expected_change(value)
+    change = operator.continuation * operator.next_change(value)
     advantage = change + (operator.rewards - operator.leak * value[:, None])
     nothing = (
         0.0 if operator.log_weights is None else -operator.pair_temperature * operator.log_weights

@@ -24,6 +24,8 @@ from softdp._core.memory import require_memory
 from softdp._core.status import Status
 from softdp._core.version import __version__
 from softdp._model.mdp import MDP
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.shannon import SHANNON
 from softdp._sweep import fingerprint, hosts, reading
 from softdp._sweep import store as disk
 from softdp._sweep.arrays import Chunks
@@ -45,18 +47,21 @@ def sweep(
     max_iter: int | None = None,
     chunk: int | None = None,
     progress: bool | None = None,
+    regulariser: Regulariser = SHANNON,
+    risk: ArrayLike | None = None,
     **axes: Axis,
 ) -> xr.Dataset:
     """Solve every combination of temperatures, discounts and arguments of a model function.
 
     The result has `value`, `start_value`, `mean_entropy`, `error_bound`, `iterations` and
-    `status`. Its axes are `alpha`, `discount`, then `axes`; `value` ends with `state`. A scalar
-    gives no axis. A lane that fails is NaN, keeps its `Status`, and is counted in a warning.
+    `status`. Its axes are `alpha`, `discount`, `risk`, then `axes`; `value` ends with `state`.
+    A scalar gives no axis. A failed lane is NaN, keeps its `Status`, and is counted in a warning.
 
     Args:
         model: an `MDP`, or a function that makes one from `axes`, passed as keyword scalars.
         discount: replaces the model's own.
-        tol, max_iter: as for `solve`.
+        tol, max_iter, regulariser: as for `solve`.
+        risk: values of θ, as for `solve`.
         fields: any of "q", "policy" and "returns". The last adds `start_return` and
             `start_entropy`, the discounted reward and entropy that the policy collects from
             `mdp.initial`, with `start_value = start_return + alpha * start_entropy`.
@@ -70,16 +75,17 @@ def sweep(
         ValueError: for bad input, or a store that holds anything else, which is left untouched.
         TypeError: under `jit`, `vmap` or a derivative; `solve` works there.
     """
-    untraced((model, alpha, discount, tol, max_iter, chunk, axes))
-    grid = Grid(model, alpha, discount, fields, axes)
+    untraced((model, alpha, discount, tol, max_iter, chunk, risk, axes))
+    grid = Grid(model, alpha, discount, fields, axes, regulariser, risk)
     if tol is not None and np.ndim(tol):
         raise ValueError("tol must be one number")
     tol = None if tol is None else float(tol)
     max_iter = None if max_iter is None else count("max_iter", max_iter)
-    lane_options(grid.first, 0.0, tol=tol)
+    lane_options(grid.first, 0.0, tol=tol, regulariser=regulariser, risk=grid.axes.get("risk", 0.0))
     most = None if chunk is None else count("chunk", chunk)
     shape = tuple(hosts.from_leader(lambda: chunk_shape(grid, store is not None, most)))
     attrs = {"softdp_version": __version__} | ({} if tol is None else {"tol": tol})
+    attrs |= {} if regulariser == SHANNON else {"regulariser": type(regulariser).__name__}
     solved = functools.partial(_solved, grid, tol, max_iter, progress)
     if store is not None and "://" in str(store):
         raise ValueError(f"store must be a local or mounted folder, got {store}")

@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from softdp._api.options import Options, floors, lane_options, task
+from softdp._api.risk import with_plain_table
 from softdp._api.solve import solve_arrays
 from softdp._api.tune import mean_entropy
 from softdp._backend.batching import nbytes, raise_rank
@@ -63,6 +64,7 @@ def solve_chunk(
     places = list(np.ndindex(sizes[grid.rank :]))
     corner = [part.start for part in region[grid.rank :]]
     models = [grid.model(tuple(np.add(corner, place).tolist())) for place in places]
+    models = [with_plain_table(mdp) for mdp in models] if "risk" in grid.axes else models
     solve = functools.partial(_solve_batch, grid, region[: grid.rank], tol, max_iter)
     if all(_layout(mdp) == _layout(models[0]) for mdp in models):
         return solve(models, sizes, chunk)
@@ -96,9 +98,8 @@ def _solve_batch(
     split = next((axis for axis, size in enumerate(padded) if axis and size >= enough), 0)
     padded[split] += -padded[split] % mesh.size
     index = np.ix_(*(np.minimum(np.arange(n), m - 1) for n, m in zip(padded, sizes, strict=True)))
-    alpha, *discount = (
-        x[part][i] for x, part, i in zip(grid.axes.values(), region, index, strict=False)
-    )
+    axes = zip(grid.axes.items(), region, index, strict=False)
+    lanes = {name: x[part][i] for (name, x), part, i in axes}
 
     def batched(*leaves: Array) -> Array:
         """The leaves as one array, of length one along the axes on which they agree."""
@@ -116,8 +117,8 @@ def _solve_batch(
         return to_device(x)
 
     mdp = from_model_arrays(jax.tree.map(batched, *map(arrays_of, models)), models[0]._names)
-    mdp = mdp.replace(discount=discount[0]) if discount else mdp
-    options = lane_options(mdp, alpha, tol=tol, max_iter=max_iter)
+    mdp = mdp.replace(discount=lanes.pop("discount", None))
+    options = lane_options(mdp, **lanes, tol=tol, max_iter=max_iter, regulariser=grid.regulariser)
     options = options._replace(valid=options.valid & (index[split] >= 0))  # so that it can be split
     arguments = hosts.share(mesh, (mdp, options))
     results = hosts.gather(untraced(_sharded(grid.fields, mesh, split, arguments)))

@@ -23,6 +23,8 @@ from scipy import sparse
 
 from softdp._api.steps import q_values
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.shannon import SHANNON
 from softdp._sweep.grid import Grid, untraced
 from softdp._transitions.base import Format
 from softdp._transitions.operator import Operator
@@ -35,12 +37,13 @@ RESCALED_STEP = 64  # numbers that are divided by their sum, or pass through a l
 PROBE_STEP = 16  # averages of numbers between −1 and 1
 # The step of a row's mean log-probability, well above the rounding of a logarithm near −700.
 LOG_STEP = {"float32": 2.0**-16, "float64": 2.0**-34}
+BONUS_DIGITS = {"float32": 4, "float64": 10}  # of a regulariser, well above their rounding
 BLOCK = 2**20  # entries of a table at a time, which keeps the temporaries small
 
 Position = tuple[np.ndarray, np.ndarray]  # whole steps, rounded down, and "is past the middle"
 
 
-def settings(grid: Grid, tol: float | None, max_iter: int | None) -> dict[str, str]:
+def settings(grid: Grid, tol: float | None, max_iter: int | None) -> dict[str, str | None]:
     """One entry for each thing but the models that a result depends on."""
     axes = [(name, labels.tolist()) for name, labels in grid.axes.items()]
     return {
@@ -49,7 +52,18 @@ def settings(grid: Grid, tol: float | None, max_iter: int | None) -> dict[str, s
         "tolerance": repr(tol),
         "max_iter": repr(max_iter),
         "choice of fields": " ".join(grid.fields),
+        "regulariser": None
+        if grid.regulariser == SHANNON
+        else _behaviour(grid.regulariser, grid.first.num_actions),
     }
+
+
+def _behaviour(regulariser: Regulariser, actions: int) -> str:
+    """A regulariser is code, so it is known by its name and by its bonus of some fixed policies."""
+    weights = np.random.RandomState(0).randint(1, 9, (PROBES, actions))
+    bonuses = jax.vmap(regulariser.bonus)(jnp.asarray(weights / weights.sum(1, keepdims=True)))
+    digits = BONUS_DIGITS[bonuses.dtype.name]
+    return " ".join([type(regulariser).__name__, *(f"{x:.{digits}g}" for x in bonuses.tolist())])
 
 
 def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[str, str]:

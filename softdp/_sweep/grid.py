@@ -1,5 +1,6 @@
 """A sweep's grid holds its axes, builds the model at each point, and lays out the result."""
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,8 @@ from softdp._core.arrays import as_array, is_traced
 from softdp._core.checks import Checks
 from softdp._core.status import Status
 from softdp._model.mdp import MDP, refuse_sharded
+from softdp._regularisers.base import Regulariser
+from softdp._regularisers.shannon import SHANNON
 
 SHARDED = "It spreads its lanes over the devices itself; pass a batch of alpha to solve instead."
 PENDING = -1  # the status of a lane that has not been solved yet
@@ -63,7 +66,7 @@ class Variable(NamedTuple):
 
 
 class Grid:
-    """The axes are α, the discount, then the model's arguments. A scalar is an axis of one point.
+    """The axes are α, the discount, the risk, then the model's arguments. A scalar is one point.
 
     Temperatures that are out of order are held sorted, because neighbours are cheap to solve
     together; `selection` leads back to the axes as they were given.
@@ -76,6 +79,8 @@ class Grid:
         discount: ArrayLike | None,
         fields: Iterable[str],
         axes: dict[str, Axis],
+        regulariser: Regulariser = SHANNON,
+        risk: ArrayLike | None = None,
     ) -> None:
         fields = {fields} if isinstance(fields, str) else set(fields)
         if unknown := fields - {*FIELDS, *variable_names(())}:
@@ -87,7 +92,15 @@ class Grid:
             raise ValueError(f"{min(taken)!r} names a part of the result; rename that argument")
         self._function, axes = _as_function(model, axes)
         self._arguments = {name: _scalars(name, values) for name, values in axes.items()}
-        self.sweeps_discount = discount is not None
+        self.sweeps_discount, self.regulariser = discount is not None, regulariser
+        if risk is not None and "returns" in fields:
+            raise ValueError(
+                "fields cannot hold 'returns' with risk, under which a value is no sum"
+            )
+        if risk is not None and "risk" in inspect.signature(self._function).parameters:
+            raise ValueError(
+                "risk is an argument of sweep itself; rename that of the model function"
+            )
         alphas = _numbers("alpha", alpha)
         if discount is not None:
             discounts = _numbers("discount", discount)
@@ -96,7 +109,7 @@ class Grid:
         self._last = (0,) * len(axes), self.first
         Checks().alpha(alphas, self.first.dtype)
 
-        given = {"alpha": alpha, "discount": discount, **axes}
+        given = {"alpha": alpha, "discount": discount, "risk": risk, **axes}
         self.selection: dict[str, int | np.ndarray] = {
             name: 0 for name, x in given.items() if np.array(x, object).ndim == 0
         }
@@ -105,10 +118,11 @@ class Grid:
             order = np.argsort(alphas, kind="stable")
             alphas, self.selection["alpha"] = alphas[order], np.argsort(order)
         self.axes = {"alpha": alphas} | ({} if discount is None else {"discount": discounts})
+        self.axes |= {} if risk is None else {"risk": _numbers("risk", risk)}
+        self.rank = len(self.axes)  # the axes along which lanes share a model
         self.axes |= {name: _labels(values) for name, values in self._arguments.items()}
         self.selection = {name: x for name, x in self.selection.items() if name in self.axes}
         self.shape = tuple(map(len, self.axes.values()))
-        self.rank = 1 + self.sweeps_discount  # the axes along which lanes share a model
 
     def _build(self, point: tuple[int, ...]) -> MDP:
         arguments = {

@@ -9,18 +9,19 @@ import numpy as np
 import xarray as xr
 from zarr.storage import LocalStore
 
+from softdp._regularisers.shannon import SHANNON
 from softdp._sweep import arrays
 from softdp._sweep.arrays import Chunks
-from softdp._sweep.grid import variable_names
+from softdp._sweep.grid import Grid, variable_names
 
 VERSIONS = (1, 2)
 
 T = TypeVar("T")
 
 
-def version_for(fields: tuple[str, ...]) -> int:
-    """The oldest format that holds these fields, so that as many releases as possible read it."""
-    return 2 if "returns" in fields else 1
+def version_for(grid: Grid) -> int:
+    """The oldest format that holds this sweep, so that as many releases as possible read it."""
+    return 1 + ("returns" in grid.fields or "risk" in grid.axes or grid.regulariser != SHANNON)
 
 
 def fields_of(stamp: str) -> list[str]:

@@ -36,7 +36,7 @@ class Sweep(NamedTuple):
     grid: Grid
     tol: float | None
     attrs: dict[str, Any]
-    settings: dict[str, str]
+    settings: dict[str, str | None]
     models: dict[str, str]  # see `fingerprint.of_models`, which also gives the parities
     parities: IO[bytes]
 
@@ -177,7 +177,7 @@ def _sign(path: Path, sweep: Sweep, chunk: tuple[int, ...]) -> None:
         "id": uuid.uuid4().hex,
     }
     attrs = json.loads(group.read_bytes())["attributes"] if group.exists() else sweep.attrs
-    version = reading.version_for(sweep.grid.fields)
+    version = reading.version_for(sweep.grid)
     attrs = attrs | {"softdp_store": version, "fingerprint": json.dumps(stamp)}
     text = json.dumps({"attributes": attrs, "zarr_format": 3, "node_type": "group"}, indent=2)
     # Zarr does not flush its files, and these two are the ones that a power cut must not empty.

@@ -25,7 +25,7 @@ from softdp._model.results import report
 from softdp._projection.derivative import frozen, no_derivative
 from softdp._projection.families import Family
 from softdp._projection.projection import Projection, positive_alpha, project
-from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.shannon import LogSumExp
 from softdp.continuous._clipping import leaves_box
 from softdp.continuous._grid import Grid
 from softdp.continuous._model import Model, System, action_points
@@ -216,7 +216,7 @@ def _grid_q(model: Model, alpha: Array, value: Array, x: Array) -> Array:
 
 def _policy(model: Model, alpha: Array, value: Array, x: Array) -> Array:
     q = _grid_q(model, alpha, value, x)
-    return spoil(Shannon().policy(q, alpha, None, 0), _is_undefined(q))
+    return spoil(LogSumExp().policy(q, alpha, None, 0), _is_undefined(q))
 
 
 def _is_undefined(q: Array) -> Array:
@@ -225,13 +225,13 @@ def _is_undefined(q: Array) -> Array:
 
 
 def _value(model: Model, alpha: Array, value: Array, x: Array) -> Array:
-    return Shannon().value(_grid_q(model, alpha, value, x), alpha, None, 0)
+    return LogSumExp().value(_grid_q(model, alpha, value, x), alpha, None, 0)
 
 
 def _log_density(model: Model, alpha: Array, value: Array, x: Array, u: Array) -> Array:
     if not isinstance(model.actions, Grid):
         q = _grid_q(model, alpha, value, x)
-        logs = Shannon().log_policy(q, alpha, None, 0)
+        logs = LogSumExp().log_policy(q, alpha, None, 0)
         return spoil(logs[u[0]], _is_undefined(q) | (u[0] < 0) | (u[0] >= len(q)))
     low, high = jnp.asarray(model.bounds, u.dtype)
     advantage = _q(model, alpha, value, x, u) - _value(model, alpha, value, x)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from softdp._regularisers.shannon import Shannon
+from softdp._regularisers.shannon import LogSumExp
 
 
 @pytest.mark.parametrize("actions", [3, 20])
 def test_the_methods_agree_with_each_other(actions):
-    rng, shannon = np.random.default_rng(0), Shannon()
+    rng, shannon = np.random.default_rng(0), LogSumExp()
     q, log_weights = rng.normal(size=(2, 4, actions))
     q[:, 1] = -np.inf
 

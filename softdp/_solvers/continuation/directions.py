@@ -40,9 +40,11 @@ def directions_of(plan: Plan, operator: BellmanOperator, settings: Settings) -> 
     kernels = varying(operator.kernel) - started
     models = varying(operator.rewards, operator.exit_prob, operator.log_weights) - started
     alphas, discounts = varying(operator.alpha), varying(operator.discount)
-    others = (models | (alphas & discounts)) - kernels - started
+    risks = varying(operator.risk)
+    others = (models | (alphas & discounts) | (risks & (alphas | discounts))) - kernels - started
     taken = started | kernels | others
     ordered = [along(alphas - taken, "alpha"), along(discounts - taken, "one_minus_discount")]
+    ordered.append(along(risks - taken, "risk"))
     shared = ordered + [along({axis}) for axis in sorted(others)]
     everything = shared + [along({axis}) for axis in sorted(kernels)]
     one, lane_bytes = operator.one_kernel(), operator.lane_bytes()

@@ -1,6 +1,6 @@
 """A lane is predicted by a polynomial through its solved neighbours along one direction.
 
-The polynomial is in log α, in log(1 − γ), or else in the lane's index.
+The polynomial is in log α, in log(1 − γ), in θ, or else in the lane's index.
 """
 
 import functools
@@ -48,7 +48,7 @@ class Sweep:
             values = jnp.broadcast_to(getattr(group.fields[0], field), group.shape).ravel()
             line = np.moveaxis(unsorted, number, 0).reshape(size, -1)[:, 0]
             order = jnp.take(order, jnp.argsort(take(values, line)), number, mode="clip")
-            coordinates.append(jnp.log(values))
+            coordinates.append(values if field == "risk" else jnp.log(values))
         self.order = order.ravel()  # from places in the grid to lanes
         self.coordinates = materialised(jnp.stack(coordinates))
         self.first = group.block(self.order[:1])

@@ -14,7 +14,7 @@ from softdp._backend.kernels import materialised, max_norm, total
 from softdp._core.loops import anywhere, select, when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, DIVERGED, MAX_ITER, RUNNING, first_that_holds
-from softdp._regularisers.base import expectation
+from softdp._regularisers.maximiser import expectation
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.driver import State, Verdict
 from softdp._solvers.graph import Graph, best_action

@@ -56,7 +56,7 @@ class Adaptive:
     def step(self, operator: BellmanOperator, state: State, verdict: Verdict, last: Memory) -> Step:
         proof, costs, lanes = verdict.certificate, profile().costs, len(operator.alpha)
         assert proof is not None and verdict.goal is not None
-        system, rhs = newton_system(operator, verdict, self.solvers)
+        system, rhs = newton_system(operator, state, verdict, self.solvers)
         pair = jnp.where(system.choice.deterministic, costs.hard_pair, costs.soft_pair)
         backup_cost = operator.kernel.cost(lanes) + operator.rewards[..., 0].size * pair
         backup_cost = backup_cost.astype(rhs.dtype)

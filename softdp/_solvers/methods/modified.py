@@ -47,23 +47,25 @@ class ModifiedPolicyIteration:
         assert proof is not None
         exactness = operator.zeros() + self.solvers.eliminates
         if operator.stride > 1:  # a branch would cost more than it saves
-            change = self._evaluated(operator, verdict, running)
+            change = self._evaluated(operator, state, verdict, running)
             return Step(change, proof.shift, exactness, None, last)
         stuck = (proof.size > self.standstill * last) & (state.iterations < len(operator.rewards))
         stuck &= operator.alpha == 0
         change = when(
             running & ~stuck,
             lambda plain: jnp.where(
-                stuck, plain, self._evaluated(operator, verdict, running & ~stuck)
+                stuck, plain, self._evaluated(operator, state, verdict, running & ~stuck)
             ),
             state.backup.residual,
         )
         return Step(change, proof.shift, exactness * ~stuck, stuck * np.int32(self.run), proof.size)
 
-    def _evaluated(self, operator: BellmanOperator, verdict: Verdict, wanted: Array) -> Array:
+    def _evaluated(
+        self, operator: BellmanOperator, state: State, verdict: Verdict, wanted: Array
+    ) -> Array:
         proof = verdict.certificate
         assert proof is not None
-        system, rhs = newton_system(operator, verdict, self.solvers)
+        system, rhs = newton_system(operator, state, verdict, self.solvers)
         rhs -= jnp.where(system.deflated, proof.shift * operator.leaks.least, 0)
         change = system.chain.using(
             lambda apply: lax.fori_loop(0, self.sweeps, lambda _, x: rhs + apply(x), rhs)

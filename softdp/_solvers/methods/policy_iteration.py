@@ -14,11 +14,12 @@ from softdp._solvers.driver import State, Step, Verdict
 
 
 def newton_system(
-    operator: BellmanOperator, verdict: Verdict, solvers: Solvers
+    operator: BellmanOperator, state: State, verdict: Verdict, solvers: Solvers
 ) -> tuple[System, Array]:
     """The system of a Newton step, and its `[S, L]` right-hand side."""
     choice, rhs = verdict.equations()
-    return System(operator.kernel, choice, operator.leaks.uniform, solvers, transposed=False), rhs
+    kernel, choice = operator.chain_at(state.backup.value, choice)
+    return System(kernel, choice, operator.leaks.uniform, solvers, transposed=False), rhs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class PolicyIteration:
     def step(
         self, operator: BellmanOperator, state: State, verdict: Verdict, memory: Effort
     ) -> Step:
-        system, rhs = newton_system(operator, verdict, self.solvers)
+        system, rhs = newton_system(operator, state, verdict, self.solvers)
         aim, running = precision(rhs.dtype).aim, state.status == RUNNING
         enough = verdict.goal if verdict.certificate is None else None
         change, level, solved, memory = solve(
