@@ -5,7 +5,7 @@ policies found so far, which gives the next prices. The last solve bounds the op
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -119,7 +119,7 @@ def solve_constrained(
         mdp, alpha, tol=tol, max_iter=max_iter, regulariser=regulariser,
         costs=costs.shape[:-3], budgets=budgets.shape[:-1],
     )  # fmt: skip
-    used = as_array("rewards", model.rewards) > -np.inf
+    used: Any = as_array("rewards", model.rewards) > -np.inf
     used = (
         used if model.terminal is None else used & ~as_array("terminal", model.terminal)[..., None]
     )
@@ -312,6 +312,7 @@ def _solve_lane(problem: Problem) -> ConstrainedSolution:
     sizes = lifetime * steps + jnp.abs(upper) + (prices * jnp.abs(fixed.budgets)).sum()
     rounding = (len(prices) + 2) * precision(prices.dtype).roundoff * sizes
     gap = jnp.abs(upper - sums[0]) + last.error_bound + bounds[0] + rounding
+    gap += (prices * (jnp.maximum(sums[1:] - fixed.budgets, 0) + bounds[1:])).sum()
     gap = lax.stop_gradient(
         jnp.where(search.master.feasible & (search.status == CONVERGED), gap, jnp.inf)
     )

@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from softdp._core.arrays import AnyArray, as_array, is_traced, to_device
@@ -68,6 +68,8 @@ def with_outcomes(model: ModelArrays) -> ModelArrays:
     probs = jnp.concatenate(
         [onward, jnp.broadcast_to(exits[..., None], (*onward.shape[:-1], 1))], -1
     )
+    # 1 − exit_prob has fewer digits than `exit_prob`, and a tilt may put all weight on it.
+    lost_digits = 1 / lax.stop_gradient(jnp.where(exits < 1, 1 - exits, 1)).min((-2, -1))
     successors = grown(table.next_states, -1, states)
     first = np.arange(actions) == 0
     rewards = grown(model.rewards, -2, 0.0).at[..., -1, :].set(np.where(first, 0, -np.inf))
@@ -76,6 +78,7 @@ def with_outcomes(model: ModelArrays) -> ModelArrays:
         model,
         kernel=Sparse(grown(successors, -3, 0), grown(probs, -3, 0.0)),
         rewards=rewards,
+        roundings=roundings + SPAN_FACTOR * lost_digits,
         exit_prob=grown((exits == 1).astype(exits.dtype), -2, 1.0),
         terminal=grown(terminal if model.terminal is None else model.terminal, -1, True),
         log_weights=grown(model.log_weights, -2, 0.0),

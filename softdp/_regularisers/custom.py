@@ -91,7 +91,7 @@ def _checked(custom: Custom, actions: int, dtype: np.dtype) -> Custom:
     q[::3] = np.where((random.random(actions) < 0.5) & (q[::3] < 0), -np.inf, q[::3])
     q[1], alphas = 0, random.uniform(0.5, 2, PROBES).astype(dtype)
 
-    def refuse(fails: object, problem: str) -> None:
+    def refuse(fails: np.ndarray | np.bool_ | bool, problem: str) -> None:
         if np.any(fails):
             raise ValueError(f"regulariser {type(own).__name__} is inconsistent: {problem}")
 

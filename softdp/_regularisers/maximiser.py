@@ -35,7 +35,7 @@ class Maximiser(abc.ABC):
         """H(π)."""
 
     def greedy_bonus(self, q: Array, alpha: Array, log_weights: Array | None, axis: int) -> Array:
-        """The `bonus` of `policy`, if possible without the digits that a detour through it loses."""
+        """The `bonus` of `policy`, if possible without the digits that a detour loses."""
         return self.bonus(self.policy(q, alpha, log_weights, axis), log_weights, axis)
 
     @abc.abstractmethod

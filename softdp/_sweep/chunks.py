@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +100,7 @@ def _solve_batch(
     padded[split] += -padded[split] % mesh.size
     index = np.ix_(*(np.minimum(np.arange(n), m - 1) for n, m in zip(padded, sizes, strict=True)))
     axes = zip(grid.axes.items(), region, index, strict=False)
-    lanes = {name: x[part][i] for (name, x), part, i in axes}
+    lanes: dict[str, Any] = {name: x[part][i] for (name, x), part, i in axes}
 
     def batched(*leaves: Array) -> Array:
         """The leaves as one array, of length one along the axes on which they agree."""

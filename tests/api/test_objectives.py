@@ -27,7 +27,8 @@ def sparsemax(q, alpha):
 
 
 def risky_q(model, value, risk):
-    P = np.concatenate([model.P, np.maximum(1 - model.P.sum(-1, keepdims=True), 0).round(14)], -1)
+    exits = np.maximum(1 - model.P.sum(-1, keepdims=True), 0)
+    P = np.concatenate([model.P, exits * (exits.max() > 1e-9)], -1)
     ahead = np.append(value, 0)
     mean = P @ ahead
     if abs(risk) < 1e-6:
@@ -141,11 +142,10 @@ def test_a_huge_value_spoils_no_other_state_under_risk():
     assert_allclose(solution.value[:2], truth, atol=1e-9)
 
 
-def test_objectives_keep_to_the_accelerators_budgets(accelerator):
+@pytest.mark.parametrize("objective", [{"risk": 0.2}, {"regulariser": Tsallis()}])
+def test_objectives_keep_to_the_accelerators_budgets(objective, accelerator):
     mdp = problems.gridworld(["." * 20] * 19 + ["." * 19 + "G"], 0.99, slip=0.2)
-    solution, tally = count(
-        lambda x: softdp.solve(x, 0.1, tol=1e-6, risk=0.2, regulariser=Tsallis()), mdp
-    )
+    solution, tally = count(lambda x: softdp.solve(x, 0.1, tol=1e-6, **objective), mdp)
     assert solution.converged and tally.round_trips <= 100 and tally.steps <= 1000, tally
 
 
@@ -208,8 +208,17 @@ def test_the_gradient_in_a_budget_is_its_price():
 
 def test_impossible_budgets_name_the_least_cost():
     mdp, costs = goto().mdp(horizon=2, terminal=[False, False]), [[[1, 2], [3, 3]]]
-    with pytest.raises(softdp.ConvergenceError, match=r"least reachable costs are \[3\.8\]"):
-        softdp.solve_constrained(mdp, costs, [3])
-    assert_allclose(softdp.solve_constrained(mdp, costs, [3.8]).value, (1.9 + 0.9) / 2, atol=1e-6)
+    with pytest.raises(softdp.ConvergenceError, match=r"least reachable costs are \[2\.9\]"):
+        softdp.solve_constrained(mdp, costs, [2.5])
+    assert_allclose(softdp.solve_constrained(mdp, costs, [2.9]).value, (1.9 + 0.9) / 2, atol=1e-6)
     with pytest.raises(ValueError, match=r"budgets must have shape \[..., 1\]"):
         softdp.solve_constrained(mdp, costs, [1, 2])
+
+
+def test_averse_newton_steps_do_not_cycle():
+    """Unguarded, some of these games between the agent and a hostile chance never settle."""
+    models = [random_model(seed, 5, 2, gamma=0.99) for seed in range(400)]
+    P = np.stack([model.P for model in models])
+    solution = softdp.solve(softdp.MDP(P, np.stack([model.r for model in models]), 0.99), risk=50.0)
+    for model, value in zip(models, np.asarray(solution.value), strict=True):
+        assert_allclose(risky_q(model, value, 50).max(1), value, atol=1e-8)

@@ -56,7 +56,10 @@ class Guarded:
         retreat = (misses >= self.patience) & (operator.risk > 0) & (proof.size > proof.floor)
         level = best.offset - value.offset
         back = (best.rest - value.rest) + jnp.where(operator.leaks.uniform, 0, level)
-        own = step.change, step.level, step.exactness, 0 if step.backups is None else step.backups
-        backups = jnp.where(retreat, jnp.minimum(2 * last.backups, self.most_backups), last.backups)
-        memory = Memory(step.memory, best, jnp.where(retreat, -1, misses), backups)
-        return Step(*select(retreat, (back, level, 0 * level, last.backups), own), memory)
+        own = step.change, step.level, step.exactness
+        backups = jnp.where(retreat, last.backups, 0 if step.backups is None else step.backups)
+        longer = jnp.where(retreat, jnp.minimum(2 * last.backups, self.most_backups), last.backups)
+        memory = Memory(step.memory, best, jnp.where(retreat, -1, misses), longer)
+        # Where a count that is not fixed costs a round trip for each backup, it is fixed.
+        count = backups if operator.stride == 1 else operator.stride
+        return Step(*select(retreat, (back, level, 0 * level), own), count, memory)
