@@ -216,7 +216,7 @@ def test_impossible_budgets_name_the_least_cost():
 
 
 def test_averse_newton_steps_do_not_cycle():
-    """Unguarded, some of these games between the agent and a hostile chance never settle."""
+    """Each model is all but a game between the agent and a hostile chance."""
     models = [random_model(seed, 5, 2, gamma=0.99) for seed in range(400)]
     P = np.stack([model.P for model in models])
     solution = softdp.solve(softdp.MDP(P, np.stack([model.r for model in models]), 0.99), risk=50.0)

@@ -35,7 +35,7 @@ class Guarded:
     """
 
     method: Method
-    patience: int = 8  # steps; Newton's method often gets worse for a while before it gets better
+    patience: int = 3  # steps; Newton's method often gets worse twice before it gets better
     first_backups: int = 16
     most_backups: int = 2**20  # so that doubling cannot overflow
 
