@@ -1,5 +1,10 @@
 """Other regularisers, risk and constraints, against bisection, plain loops and a linear program."""
 
+import json
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -222,3 +227,14 @@ def test_averse_newton_steps_do_not_cycle():
     solution = softdp.solve(softdp.MDP(P, np.stack([model.r for model in models]), 0.99), risk=50.0)
     for model, value in zip(models, np.asarray(solution.value), strict=True):
         assert_allclose(risky_q(model, value, 50).max(1), value, atol=1e-8)
+
+
+def test_the_command_line_takes_the_objective(tmp_path):
+    softdp.save(tmp_path / "model.npz", random_model(0, gamma=0.75).mdp())
+    options = ["--alpha", "2", "--regulariser", "tsallis", "--risk", "0.5", "--json"]
+    command = [sys.executable, "-m", "softdp", "solve", tmp_path / "model.npz", *options]
+    settings = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    printed = json.loads(subprocess.check_output(command, env=settings))
+    model = random_model(0, gamma=0.75)
+    truth = iterated(lambda v: sparsemax(risky_q(model, v, 0.5), 2)[0], 6)
+    assert_allclose(printed["value"], truth, atol=1e-8)
