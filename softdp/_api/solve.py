@@ -56,11 +56,12 @@ def solve(
     if method not in engine.METHODS:
         listed = ", ".join(map(repr, engine.METHODS))
         raise ValueError(f"method must be one of {listed}, got {method!r}")
-    arrays_of(mdp)
+    model = arrays_of(mdp)
     options = lane_options(
         mdp, alpha, tol=tol, max_iter=max_iter, init=init, regulariser=regulariser, risk=risk
     )
-    model = arrays_of(mdp if options.risk is None else with_plain_table(mdp))
+    if options.risk is not None:
+        model = arrays_of(with_plain_table(mdp))
     return report(solve_arrays(method, model, options), ("value",), strict, model)
 
 

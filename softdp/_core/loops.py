@@ -50,3 +50,8 @@ def only_if(condition: Array, make: Callable[[], T]) -> T:
     return lax.cond(
         condition, make, lambda: jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), shapes)
     )
+
+
+def on_cpu_if(condition: Array, ask: Callable[[], T], declined: Callable[[], T]) -> T:
+    """`ask()` if the condition holds on a CPU. A program for another device holds none of it."""
+    return lax.platform_dependent(cpu=lambda: lax.cond(condition, ask, declined), default=declined)

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from softdp._backend.kernels import entry, from_host, max_norm, scalar_loop, take, with_entry
 from softdp._backend.profile import profile
+from softdp._core.loops import on_cpu_if
 from softdp._linear.system import System
 from softdp._transitions.base import Kernel
 
@@ -81,9 +82,7 @@ class GaussSeidel:
             none = jnp.zeros(pairs.shape, np.int32)
             return none, jnp.zeros(probs.shape, probs.dtype), none, none, none, none, jnp.int32(0)
 
-        return GaussSeidel(
-            *lax.platform_dependent(cpu=lambda: lax.cond(wanted, ask, declined), default=declined)
-        )
+        return GaussSeidel(*on_cpu_if(wanted, ask, declined))
 
     def suits(self, system: System) -> Array:
         return (self.length > 0) & (not system.transposed)

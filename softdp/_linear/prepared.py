@@ -24,7 +24,7 @@ from softdp._backend.kernels import (
     with_entry,
 )
 from softdp._backend.profile import profile
-from softdp._core.loops import anywhere, only_if
+from softdp._core.loops import anywhere, on_cpu_if, only_if
 from softdp._linear import banded, ordering
 from softdp._linear.direct import dense_price
 from softdp._linear.ordering import FILL_PER_STATE, STEPS_PER_STATE, Ordering
@@ -79,9 +79,7 @@ class Ordered:
         )
         precise = leak.dtype == np.float64 or leak.min() > LEAST_LEAK * jnp.finfo(leak.dtype).eps
         hopeful = anywhere(local & jnp.asarray(precise))
-        return Ordered(
-            lax.platform_dependent(cpu=lambda: lax.cond(hopeful, ask, declined), default=declined)
-        )
+        return Ordered(on_cpu_if(hopeful, ask, declined))
 
     def suits(self, system: System) -> Array:
         return jnp.asarray(self.plan.length) >= 0

@@ -108,6 +108,11 @@ def _map_groups(
     return map_groups(run, operator.kernel, fields, rank, operator.lane_bytes(), inner)
 
 
+def _models(operator: BellmanOperator) -> int:
+    """How many different kernels a batch has."""
+    return math.prod(batch_of(operator.kernel, operator.alpha.ndim))
+
+
 def fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
     """The plan with the linear solvers, and the start, that suit the size of this batch."""
     device, rank, states = profile(), operator.alpha.ndim, operator.rewards.shape[-2]
@@ -116,7 +121,7 @@ def fitted(plan: Plan, operator: BellmanOperator, *others: object) -> Plan:
     if small or states <= device.always_eliminate:
         sweeps_first = states > device.always_eliminate and work > device.free_elimination_work
         return plan._replace(solvers=Solvers(True, False), sweeps_first=sweeps_first)
-    many = math.prod(batch_of(operator.kernel, rank)) >= device.lean_models
+    many = _models(operator) >= device.lean_models
     solvers = Solvers(
         False, callbacks=plan.method != "value_iteration" or plan.criteria == ("total",)
     )
@@ -135,7 +140,7 @@ def continued(
 ) -> Result:
     """Apply `function(plan, operator, settings)` to every block, in the order of a continuation."""
     swept = tuple(sorted(axis for direction in directions for axis in direction.axes))
-    many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
+    many = _models(operator) > 1
 
     def solve_block(plan: Plan, kernel: Kernel, fields: tuple) -> Result:
         return _on_block(functools.partial(function, plan))(kernel, fields)
@@ -201,7 +206,7 @@ def solve_linear(
     def batched(operator: BellmanOperator, *others: object) -> Array:
         own = fitted(plan, operator, *others)
         shared = () if averages else shared_axes(own, operator, others)
-        many = math.prod(batch_of(operator.kernel, operator.alpha.ndim)) > 1
+        many = _models(operator) > 1
 
         def solve_group(group: Group) -> Array:
             solvers = prepared(own, group, bool(shared), many, transposed)
