@@ -36,6 +36,16 @@ def precision(request):
 
 
 @pytest.fixture
+def new_user(tmp_path, monkeypatch):
+    """An empty folder and JAX's default precision, which the code under test may change."""
+    monkeypatch.chdir(tmp_path)
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", False)
+    yield
+    jax.config.update("jax_enable_x64", before)
+
+
+@pytest.fixture
 def accelerator():
     """Programs take the shape that they have on a GPU, and run on this device."""
     with as_accelerator():

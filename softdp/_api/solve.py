@@ -49,9 +49,20 @@ def solve(
         regulariser: the bonus that α multiplies: `Shannon()`, `Tsallis()` or your own.
         risk: `[...]`, θ in Q = r − (γ/θ) log Σ P exp(−θV). It is averse above 0, seeking below.
 
+    Returns:
+        A `Solution` with `value` of shape `[..., S]`, `q` and `policy` of shape `[..., S, A]`,
+        and an `error_bound` and a `status` for each lane.
+
     Raises:
-        ValueError: for bad input. If it is traced, the lane is `INVALID` and NaN instead.
-        ConvergenceError: if a lane fails. If that is traced, see the lane's `status` instead.
+        ValueError: If the input is bad. Under `jit`, the lane is `INVALID` and NaN instead.
+        ConvergenceError: If a lane fails. Under `jit`, read the lane's `status` instead.
+        TooLargeError: If one lane does not fit in the device's memory.
+
+    Example:
+        >>> import softdp
+        >>> solution = softdp.solve(softdp.problems.forest(), alpha=1.0)
+        >>> print(solution.value.round(1), solution.converged)
+        [26.4 29.6 33.6] True
     """
     if method not in engine.METHODS:
         listed = ", ".join(map(repr, engine.METHODS))
