@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, floors, lane_options, policy_options, task
 from softdp._api.steps import blank_terminal
-from softdp._backend.batching import raise_rank
 from softdp._backend.kernels import total
-from softdp._core.arrays import lenient
+from softdp._core.arrays import AnyArray, concrete, is_traced, lenient
 from softdp._core.derivatives import spoil
 from softdp._core.precision import precision
 from softdp._core.records import record
 from softdp._core.status import CONVERGED
 from softdp._model.arrays import ModelArrays
+from softdp._model.construction import CORE_AXES
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._model.results import Certified, report
 from softdp._regularisers.base import Regulariser
@@ -84,8 +84,17 @@ def evaluate(
     policy, options = policy_options(
         mdp, policy, alpha, tol=tol, max_iter=max_iter, regulariser=regulariser
     )
+    whole, q = _solved(model, policy, options)
+
+    # The returns and the entropy do not depend on α, and always have the default accuracy.
+    zero = np.zeros((1,) * options.alpha.ndim, mdp.dtype)
+    plain = Options(zero, np.asarray(zero == 0), regulariser=options.regulariser)
+    hard = isinstance(options.alpha, np.ndarray) and not options.alpha.any()
+    same = hard and tol is None and max_iter is None
+    returns = whole if same else _solved(model, policy, plain)[0]
+    entropy = _solved(_unpaid(model), policy, plain._replace(alpha=np.ones_like(zero)))[0]
     numbers = "value", "q", "returns", "entropy"
-    return report(_evaluate(model, policy, options), numbers, strict, model)
+    return report(_evaluation(whole, q, returns, entropy), numbers, strict, model)
 
 
 @lenient
@@ -168,32 +177,39 @@ def under_policy(
 
 
 @jax.jit
-def _evaluate(model: ModelArrays, policy: Array, options: Options) -> Evaluation:
+def _solved(model: ModelArrays, policy: Array, options: Options) -> tuple[Result, Array]:
+    """`under_policy` as one program, which the values, returns and entropy can all use."""
     operator, settings = task(model, options)
-    whole, q = under_policy(model, operator, settings, policy)
-
-    # The returns and the entropy do not depend on α. They run as two lanes on a new first axis.
-    one = np.ones((1,) * operator.alpha.ndim, policy.dtype)
-    model = raise_rank(model, one.ndim - model.rank)
-    ends = {name: getattr(model, name) for name in ("final_value", "terminal_value")}
-    unpaid = dataclasses.replace(
-        model,
-        rewards=jnp.where(model.rewards > -jnp.inf, 0, model.rewards),
-        **jax.tree.map(jnp.zeros_like, ends),
-    )
-    both = jax.tree.map(lambda a, b: a[None] if a is b else jnp.stack([a, b]), model, unpaid)
-    split = under_policy(
-        model,
-        *task(
-            both, Options(np.stack([0 * one, one]), one[None] > 0, regulariser=options.regulariser)
-        ),
-        policy[None],
-    )[0]
-    values = spoil(split.value, split.status != CONVERGED)
-    returns, entropy = (jnp.broadcast_to(x, whole.value.shape) for x in values)
+    result, q = under_policy(model, operator, settings, policy)
     terminal = operator.terminal
     if terminal is not None and model.horizon is not None:
         terminal = terminal[..., None, :]
-    return Evaluation(
-        *whole[2:5], whole.value, blank_terminal(q, terminal, whole.value), returns, entropy
-    )
+    return result, blank_terminal(q, terminal, result.value)
+
+
+def _unpaid(model: ModelArrays) -> ModelArrays:
+    """The model without its rewards, and so without the lanes that differ only in them."""
+    rank = model.rank
+
+    def nothing(x: Array) -> np.ndarray:
+        return np.zeros((1,) * rank + x.shape[rank:], x.dtype)
+
+    def once(x: Array) -> AnyArray:
+        if is_traced(x) or x.size == 1:
+            return x
+        known = np.asarray(concrete(x))
+        for axis in range(rank):
+            first = known.take([0], axis)
+            known = first if (known == first).all() else known
+        return known
+
+    paid = {name: getattr(model, name) for name in ("rewards", "final_value", "terminal_value")}
+    repeated = {name: getattr(model, name) for name, core in CORE_AXES.items() if core == 0}
+    return dataclasses.replace(model, **jax.tree.map(nothing, paid), **jax.tree.map(once, repeated))
+
+
+@jax.jit
+def _evaluation(whole: Result, q: Array, *parts: Result) -> Evaluation:
+    values = (spoil(part.value, part.status != CONVERGED) for part in parts)
+    returns, entropy = (jnp.broadcast_to(x, whole.value.shape) for x in values)
+    return Evaluation(*whole[2:5], whole.value, q, returns, entropy)

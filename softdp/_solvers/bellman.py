@@ -248,6 +248,10 @@ class BellmanOperator(NamedTuple):
         sizes = unfused(jnp.where(self.allowed, jnp.abs(self.rewards), 0))
         return sizes.max((0, 1)) + self.alpha * self.largest_bonus
 
+    def largest_greedy_step(self) -> Array:
+        """The same for each state's best reward alone. Over the least leak, it bounds |V*|."""
+        return jnp.abs(unfused(largest(self.rewards, 1))).max(0) + self.alpha * self.largest_bonus
+
     def maximum(self, q: Array) -> Array:
         """The regularised maximum over actions: `[S, A, L]` to `[S, L]`."""
         return self.regulariser.value(q, self.pair_temperature, self.log_weights, 1)

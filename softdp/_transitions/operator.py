@@ -8,18 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from softdp._backend.batching import broadcast_map
 from softdp._backend.kernels import in_full_precision
 from softdp._backend.profile import profile
-from softdp._core.arrays import AnyArray, Shape, as_array, to_device, where
+from softdp._core.arrays import AnyArray, Shape, as_array, namespace, to_device, where
 from softdp._core.checks import row_tolerance
+from softdp._core.precision import precision
 from softdp._core.records import record, static
 from softdp._transitions.base import Format
 from softdp._transitions.rows import Fault, Rows, roundings
 
 DEFAULT_TERMS = 256  # the longest sum that the bound allows for, unless the user says more
+DEFECT_FACTOR = 8  # the bound allows this many times the rounding that the test vectors show
 SCALE_ROUNDINGS = 4  # of finding a row's sum, and dividing by it
 GOLDEN = 0.6180339887  # its multiples fill [0, 1) evenly, in no order that a model would share
 
@@ -58,12 +60,14 @@ class Operator(Format):
         scale = np.ones((states, actions), dtype) if self._scale is None else self._scale
         given = dataclasses.replace(self, params=params, _scale=scale)
         terms = np.asarray(self.terms or min(states, DEFAULT_TERMS))
-        mass, bent = (as_array("transitions", x) for x in _probe(given, states, dtype))
+        mass, bent, defect = (as_array("transitions", x) for x in _probe(given, states, dtype))
         problem = "is not a row of probabilities: expect must be linear in v, with weights >= 0"
         faults = [Fault("transitions", bent[..., None], mass, problem)]
         usable = (mass > 0) & (mass < np.inf)
         scale = where(usable, scale / where(usable, mass, 1), 0)
-        rows = Rows(mass, terms, roundings(terms) + SCALE_ROUNDINGS, faults)
+        seen = where(usable & ~bent, defect, 0).max((-2, -1)) / precision(dtype).roundoff
+        most = namespace(seen).maximum(roundings(terms), DEFECT_FACTOR * (seen - SCALE_ROUNDINGS))
+        rows = Rows(mass, terms, most + SCALE_ROUNDINGS, faults)
         return dataclasses.replace(given, _scale=scale), rows
 
     def scaled(self, factor: AnyArray | None) -> "Operator":
@@ -106,14 +110,20 @@ class Operator(Format):
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _probe(operator: Operator, states: int, dtype: np.dtype) -> tuple[Array, Array]:
-    """The row sums, and the rows that two test vectors show not to be distributions."""
+def _probe(operator: Operator, states: int, dtype: np.dtype) -> tuple[Array, Array, Array]:
+    """For each row: its sum, whether test vectors show it to be no distribution, and its defect.
+
+    The defect is the relative amount by which the results for two vectors miss that for their sum.
+    """
     assert operator._scale is not None
     rank = operator._scale.ndim - 2
     share = jnp.arange(states, dtype=dtype) * GOLDEN % 1
     share = share**8  # mostly near 0, so that a negative weight shows
-    vectors = jnp.stack([jnp.ones(states, dtype), share, 1 - share], -1)
+    vectors = jnp.stack([jnp.ones(states, dtype), share, GOLDEN * (1 - share)], -1)
     rows = broadcast_map(Operator.expected_next_value, rank, operator, vectors[(None,) * rank])
     mass, part, rest = jnp.unstack(rows, axis=-1)
     slack = 4 * row_tolerance(states)
-    return mass, (jnp.minimum(part, rest) < -slack) | (jnp.abs(part + rest - mass) > slack)
+    rest /= GOLDEN  # with this factor, two roundings do not cancel by chance
+    defect = jnp.abs(part + rest - mass)
+    bent = (jnp.minimum(part, rest) < -slack) | (defect > slack)
+    return mass, bent, lax.stop_gradient(defect) / lax.stop_gradient(mass)

@@ -165,3 +165,10 @@ def test_an_average_that_a_huge_bias_would_blur_fails_loudly():
         softdp.solve_average(model.mdp())
     assert_allclose(softdp.solve_average(model._replace(r=model.r.clip(-1e3)).mdp()).gain, 2)
     assert jnp.isfinite(softdp.solve_average(model.mdp(), strict=False).error_bound)
+
+
+@pytest.mark.parametrize("method", ["auto", "value_iteration"])
+def test_a_huge_start_beside_a_huge_penalty(method, precision):
+    mdp = deterministic([[0, 1], [0, 1], [2, 2]], [[1, -1e20], [1, 1], [1, 1]], 0.9).mdp()
+    starts = np.array([1e9, -1e15, 1e18])[:, None] * np.ones(3)
+    assert_allclose(softdp.solve(mdp, init=starts, method=method).value, 10, PROMISE[precision])

@@ -35,3 +35,12 @@ def test_a_kernel_against_its_array(form):
         truth = P @ value, P @ value - value[:, None], matrix, matrix @ value, matrix.T @ value
         for ours, theirs in zip(answers(weights), truth, strict=True):
             assert_allclose(ours, theirs, atol=1e-13)
+
+
+def test_the_bound_of_an_operator_covers_rounding_that_it_was_not_told_of():
+    P = np.full((4, 1, 4), 1 / 4, np.float32)
+    rewards = np.random.default_rng(0).random((4, 1))
+    narrow = softdp.Operator(lambda _, value: P @ value.astype(np.float32))
+    solution = softdp.solve(softdp.MDP(narrow, rewards, 0.9))
+    error = np.abs(solution.value - (rewards[:, 0] + 9 * rewards.mean())).max()
+    assert 1e-10 < error <= solution.error_bound

@@ -166,7 +166,7 @@ def solve(
     ) -> tuple[Result, Array]:
         value = Centred(zero, operator.zeros(1), zero)
         if settings.warm_start is not None:  # for the first pass, within what the rewards allow
-            reach = operator.largest_step() / leak
+            reach = operator.largest_greedy_step() / leak
             reach = reach if scales is None else jnp.where(scales.corrects, 0, reach)
             value = Centred.of(zero, jnp.clip(settings.warm_start, -reach, reach))
         criterion = Discounted(
