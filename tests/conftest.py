@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from benchmarks.counter import as_accelerator
@@ -37,11 +38,12 @@ def precision(request):
 
 @pytest.fixture
 def new_user(tmp_path, monkeypatch):
-    """An empty folder and JAX's default precision, which the code under test may change."""
+    """An empty folder, and the default precision and printing, which the code may change."""
     monkeypatch.chdir(tmp_path)
     before = jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", False)
-    yield
+    with np.printoptions():
+        yield
     jax.config.update("jax_enable_x64", before)
 
 

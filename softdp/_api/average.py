@@ -29,9 +29,19 @@ ROUNDED_EXIT = 8  # epsilons; an `exit_prob` computed as 1 − Σ P may be this 
 class AverageSolution(Greedy):
     """The result of `solve_average`, which solves gain + bias = T(bias) without discounting.
 
+    It also has `policy`, `log_policy`, `action`, `entropy`, `iterations`, `status` and `converged`,
+    as a `Solution` does.
+
     Attributes:
-        gain: `[...]`. The optimal gain of every state is within `error_bound` of it.
-        bias: `[..., S]`, relative values, with the first state's at 0.
+        gain: `[...]`, the optimal reward and bonus per step.
+        bias: `[..., S]`, how much more each state collects in all than the first state does.
+        error_bound: `[...]`. The optimal gain of every state is within this of `gain`.
+
+    Example:
+        >>> import softdp
+        >>> average = softdp.solve_average(softdp.problems.forest())
+        >>> print(f"{average.bias[2]:.2f}", average.action)
+        7.60 [0 0 0]
     """
 
     gain: Array
@@ -48,10 +58,30 @@ def solve_average(
     strict: bool = True,
     regulariser: Regulariser = SHANNON,
 ) -> AverageSolution:
-    """Maximise the average of reward + α · entropy per step. The discount is ignored.
+    """Maximise the long-run average of reward + α · entropy per step.
 
-    The arguments are those of `solve`, and `tol` applies to the gain. If the gain differs between
-    states, the status is `MULTICHAIN`. Derivatives are implicit, as those of `solve` are.
+    The model's discount is ignored. The result is differentiable, as that of `solve` is.
+
+    Args:
+        mdp: A model, or a batch of models, whose episodes never end.
+        alpha: `[...]` temperatures ≥ 0, as in `solve`.
+        tol: `[...]`, the largest `error_bound` of the gain to accept.
+        max_iter: `[...]`, the most backups for a lane.
+        strict: If False, a lane that did not converge gives its last result, as in `solve`.
+        regulariser: The bonus that α multiplies, as in `solve`.
+
+    Returns:
+        An `AverageSolution` with `gain` of shape `[...]` and `bias` of shape `[..., S]`.
+
+    Raises:
+        ValueError: If the input is bad, or the model has a horizon or can end.
+        ConvergenceError: If a lane fails, as it does with the status `MULTICHAIN` if the gain
+            differs between states. Under `jit`, read the lane's `status` instead.
+
+    Example:
+        >>> import softdp
+        >>> print(softdp.solve_average(softdp.problems.forest()).gain.round(2))
+        3.24
     """
     model, checks = arrays_of(mdp), Checks()
     if model.horizon is not None:

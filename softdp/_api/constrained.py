@@ -55,13 +55,22 @@ class ConstrainedSolution(Certified):
     """The result of `solve_constrained`.
 
     Attributes:
-        policy: `[..., S, A]`, in general randomised. With a horizon, a time axis precedes S.
-        value: `[...]`, its value from `mdp.initial`, with the bonus.
+        policy: `[..., S, A]`, which is in general random even at α = 0. With a horizon, a time axis
+            precedes the state axis.
+        value: `[...]`, its value from `mdp.initial`, with the bonus. `start_value` is the same.
         costs: `[..., C]`, its discounted costs from there.
         prices: `[..., C]`, what one more unit of each budget would add to the value.
-        error_bound: `[...]`, also called `gap`. No policy within the budgets is better by more.
+        gap: `[...]`. No policy within the budgets is better by more. `error_bound` is the same.
         iterations: `[...]`, the number of solves.
-        status: `[...]`, a `Status`.
+        status: `[...]`, each a `Status`.
+        converged: `[...]`, whether the status is `CONVERGED`.
+
+    Example:
+        >>> import softdp
+        >>> waiting = [[[1, 0], [1, 0], [1, 0]]]  # one cost: 1 for each year without a cut
+        >>> best = softdp.solve_constrained(softdp.problems.forest(), waiting, budgets=[5.0])
+        >>> print(f"{best.prices[0]:.2f}", best.gap < 0.01)
+        2.62 True
     """
 
     policy: Array
@@ -98,17 +107,31 @@ def solve_constrained(
     price. The other fields have no derivative, and give NaN if a loss uses them.
 
     Args:
-        mdp: a model with a discount below 1, or a horizon.
+        mdp: A model, or a batch of models, with a discount below 1 or a horizon.
         costs: `[..., C, S, A]`. Those of terminal states and forbidden actions are ignored.
         budgets: `[..., C]`. They are kept to within 10⁻⁹ of the costs' size (in float32, 10⁻⁵).
-        alpha, strict, regulariser: as in `solve`.
-        tol: the largest `gap`. By default the search goes as far as the precision allows.
-        max_iter: the most solves; by default 200 (C + 1).
+        alpha: `[...]` temperatures ≥ 0, as in `solve`.
+        tol: `[...]`, the largest `gap` to accept. By default the search goes as far as the
+            precision allows.
+        max_iter: `[...]`, the most solves. The default is 200 (C + 1).
+        strict: If False, a failed lane gives its last result. An infeasible one then holds the
+            policy that comes closest.
+        regulariser: The bonus that α multiplies, as in `solve`.
+
+    Returns:
+        A `ConstrainedSolution` with the policy, its value and costs, and the budgets' prices.
 
     Raises:
-        ConvergenceError: if no policy keeps to the budgets, naming the least reachable costs. If
-            that is traced, the lane is `INFEASIBLE` and NaN. With `strict=False` it holds the
-            policy that comes closest.
+        ValueError: If the input is bad. Under `jit`, the lane is `INVALID` and NaN instead.
+        ConvergenceError: If no policy keeps to the budgets, naming the least reachable costs. Under
+            `jit`, the lane is `INFEASIBLE` and NaN instead.
+
+    Example:
+        >>> import softdp
+        >>> waiting = [[[1, 0], [1, 0], [1, 0]]]  # one cost: 1 for each year without a cut
+        >>> best = softdp.solve_constrained(softdp.problems.forest(), waiting, budgets=[5.0])
+        >>> print(best.value.round(1), best.costs.round(1))
+        16.6 [5.]
     """
     model, checks, dtype = arrays_of(mdp), Checks(), mdp.dtype
     costs = shaped("costs", costs, (mdp.num_states, mdp.num_actions))

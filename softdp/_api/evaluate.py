@@ -38,13 +38,24 @@ MIXING_ROUNDINGS = 6  # in rescaling a policy and summing over it, beside two fo
 class Evaluation(Certified):
     """The result of `evaluate`. With a horizon, a time axis precedes the state axis.
 
+    `returns` and `entropy` are solved to the default accuracy whatever `tol` is, and are NaN where
+    that fails. `iterations`, `status` and `converged` are as in a `Solution`, and describe `value`.
+
     Attributes:
-        value: `[..., S]`, the soft value V^π = returns + α · entropy, if α is one number.
-        q: `[..., S, A]`, Q^π.
-        returns: `[..., S]`, the expected discounted reward.
-        entropy: `[..., S]`, the expected discounted sum of the bonus, by default −Σ π log(π/w).
-        error_bound, iterations, status: as in `Solution`, for `value`. `returns` and `entropy`
-            are solved to the default accuracy, and are NaN where that fails.
+        value: `[..., S]`, the policy's soft value. It is `returns + alpha * entropy`, unless α is
+            `PerState` or `PerStep`.
+        q: `[..., S, A]`, the value of taking each action once and then following the policy.
+        returns: `[..., S]`, the expected discounted sum of rewards.
+        entropy: `[..., S]`, the expected discounted sum of the policy's entropy, or of the
+            regulariser's bonus.
+        error_bound: `[...]`, a bound on the error of `value`.
+
+    Example:
+        >>> import numpy as np
+        >>> import softdp
+        >>> coin = softdp.evaluate(softdp.problems.forest(), np.full((3, 2), 0.5), alpha=1.0)
+        >>> print(f"{coin.value[0]:.2f} = {coin.returns[0]:.2f} + {coin.entropy[0]:.2f}")
+        13.06 = 6.13 + 6.93
     """
 
     value: Array
@@ -54,7 +65,20 @@ class Evaluation(Certified):
 
 
 class Order(enum.IntEnum):
-    """How one policy stands to another in the state-by-state order."""
+    """How the first policy of `compare` stands to the second.
+
+    Attributes:
+        EQUAL: 0. They tie in every state.
+        BETTER: 1. It is better in some state, and worse in none.
+        WORSE: 2. It is worse in some state, and better in none.
+        INCOMPARABLE: 3. Each is better in some state.
+
+    Example:
+        >>> import softdp
+        >>> order = softdp.compare(softdp.problems.forest(), [1, 1, 1], [0, 0, 0])
+        >>> softdp.Order(int(order)).name
+        'WORSE'
+    """
 
     EQUAL = 0
     BETTER = 1
@@ -73,12 +97,34 @@ def evaluate(
     strict: bool = True,
     regulariser: Regulariser = SHANNON,
 ) -> Evaluation:
-    """Solve V = Σ π (Q − α log(π/w)) for a given policy, with a proof of the error.
+    """Find the values of a given policy, with a proved bound on their error.
+
+    It solves V = Σ π (Q − α log(π/w)), and works under `jit`, `vmap` and `grad`.
 
     Args:
-        policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. With a horizon, the
-            axis before the states, if there is one, is time.
-        alpha, tol, max_iter, strict, regulariser: as in `solve`.
+        mdp: The model, or a batch of models.
+        policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. With a horizon, the axis
+            before the states, if there is one, is time.
+        alpha: `[...]` temperatures ≥ 0, as in `solve`.
+        tol: `[...]`, the largest `error_bound` to accept. The default is that of `solve`.
+        max_iter: `[...]`, the most backups for a lane.
+        strict: If False, a lane that did not converge gives its last result, as in `solve`.
+        regulariser: The bonus that α multiplies, as in `solve`.
+
+    Returns:
+        An `Evaluation` with `value`, `returns` and `entropy` of shape `[..., S]`, and `q` of shape
+        `[..., S, A]`.
+
+    Raises:
+        ValueError: If the input is bad, as is a policy that takes a forbidden action. Under `jit`,
+            the lane is `INVALID` and NaN instead.
+        ConvergenceError: If a lane fails. Under `jit`, read the lane's `status` instead.
+
+    Example:
+        >>> import softdp
+        >>> always_cut = [1, 1, 1]
+        >>> print(softdp.evaluate(softdp.problems.forest(), always_cut).value.round(1))
+        [0. 1. 2.]
     """
     model = arrays_of(mdp)
     policy, options = policy_options(
@@ -106,10 +152,31 @@ def compare(
     *,
     regulariser: Regulariser = SHANNON,
 ) -> Array:
-    """How `first` stands to `second`, as an `Order` per lane.
+    """Tell whether one policy is at least as good as another in every state.
 
-    Differences count as ties if they are within both the two error bounds and the default accuracy
-    of their state. A lane that could not be evaluated under `jit` is `INCOMPARABLE`.
+    A difference counts as a tie if it is within both the two error bounds and the default accuracy
+    of its state.
+
+    Args:
+        mdp: The model, or a batch of models.
+        first: A policy, as in `evaluate`.
+        second: Another.
+        alpha: `[...]` temperatures ≥ 0, as in `solve`.
+        regulariser: The bonus that α multiplies, as in `solve`.
+
+    Returns:
+        `[...]` integers, each an `Order` that says how `first` stands to `second`. Under `jit`, a
+        lane that could not be evaluated is `INCOMPARABLE`.
+
+    Raises:
+        ValueError: If the input is bad.
+        ConvergenceError: If a policy could not be evaluated.
+
+    Example:
+        >>> import softdp
+        >>> wait, cut = [0, 0, 0], [1, 1, 1]
+        >>> print(softdp.compare(softdp.problems.forest(), wait, cut) == softdp.Order.BETTER)
+        True
     """
     a, b = (evaluate(mdp, policy, alpha, regulariser=regulariser) for policy in (first, second))
     axes = tuple(range(a.status.ndim - a.value.ndim, 0))

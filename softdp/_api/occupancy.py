@@ -20,13 +20,28 @@ from softdp._solvers.task import Plan
 
 @lenient
 def occupancy(mdp: MDP, policy: ArrayLike) -> Array:
-    """Σₜ γᵗ Pr(sₜ = s, aₜ = a) from `mdp.initial`, as `[..., S, A]`; it is not normalised.
+    """Count the discounted visits that a policy pays to each state and action from `mdp.initial`.
 
-    With a horizon the terms are given apart, as `[..., T, S, A]`.
+    Args:
+        mdp: The model, or a batch of models.
+        policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. With a horizon, the axis
+            before the states, if there is one, is time.
+
+    Returns:
+        Σₜ γᵗ Pr(sₜ = s, aₜ = a), of shape `[..., S, A]`. It is not normalised, so it sums to
+        1/(1 − γ) if episodes never end. With a horizon, the terms are given apart, as
+        `[..., T, S, A]`.
 
     Raises:
-        ConvergenceError: if the sum is not finite, or the precision cannot resolve it. If that is
-            traced, the lane is NaN instead.
+        ValueError: If the input is bad.
+        ConvergenceError: If the sum is not finite, or the precision cannot resolve it. Under `jit`,
+            the lane is NaN instead.
+
+    Example:
+        >>> import softdp
+        >>> visits = softdp.occupancy(softdp.problems.forest(), [0, 0, 1])
+        >>> print(visits.sum(1).round(1))
+        [3.7 3.3 3. ]
     """
     policy, options = policy_options(mdp, policy, 0.0)
     visits, failed = occupancy_arrays(arrays_of(mdp), mdp.initial, policy, options)

@@ -27,11 +27,25 @@ NO_DERIVATIVE = (
 
 @record
 class Trajectory:
-    """Sampled steps, each field `[..., steps]`.
+    """The result of `simulate`. Each field has shape `[..., steps]`, or `[..., episodes, steps]`.
 
-    Once an episode has ended, `alive` is False, the reward is 0 and the state stays where it was.
-    `rewards` are the model's expected rewards r(s, a), undiscounted. A step into a terminal state
-    also gets γ times its `terminal_value`, so that the discounted sum estimates the value.
+    Attributes:
+        states: The state before each step. Once the episode has ended, it stays where it was.
+        actions: The action taken there.
+        rewards: The model's expected reward r(s, a), undiscounted, and 0 after the end. A step into
+            a terminal state also gets γ times its `terminal_value`. A horizon's `final_value` is no
+            reward, and is left out.
+        next_states: The state after each step.
+        alive: Whether the step belongs to the episode.
+        done: Whether the step ended the episode.
+
+    Example:
+        >>> import jax
+        >>> import softdp
+        >>> forest = softdp.problems.forest().replace(horizon=2)
+        >>> walk = softdp.simulate(jax.random.key(0), forest, [0, 0, 0], steps=3)
+        >>> print(walk.alive, walk.done)
+        [ True  True False] [False  True False]
     """
 
     states: Array
@@ -46,15 +60,30 @@ class Trajectory:
 def simulate(
     key: Array, mdp: MDP, policy: ArrayLike, steps: int, *, episodes: int | None = None
 ) -> Trajectory:
-    """Sample an episode from `mdp.initial` for every lane, independently.
+    """Sample episodes of a policy from `mdp.initial`, independently in every lane.
 
     Args:
-        policy: as in `evaluate`. The rewards of a lane with traced, invalid input are NaN.
-        steps: the length of the result. An episode also ends at the model's horizon.
-        episodes: if given, this many episodes per lane, on an axis before the steps.
+        key: A JAX random key.
+        mdp: The model, or a batch of models. An `Operator` needs its `draw`.
+        policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. With a horizon, the axis
+            before the states, if there is one, is time.
+        steps: The length of the result. An episode also ends at the model's horizon.
+        episodes: If given, there are this many episodes in each lane, on an axis before the steps.
+
+    Returns:
+        A `Trajectory`.
 
     Raises:
-        TypeError: if it is differentiated in anything but the rewards.
+        ValueError: If the input is bad. Under `jit`, that lane's rewards are NaN instead.
+        TypeError: If it is differentiated in anything but the rewards.
+
+    Example:
+        >>> import jax
+        >>> import softdp
+        >>> forest = softdp.problems.forest(fire=0.0).replace(initial=[1, 0, 0])
+        >>> walk = softdp.simulate(jax.random.key(0), forest, [0, 0, 1], steps=5)
+        >>> print(walk.states, walk.rewards)
+        [0 1 2 0 1] [0. 0. 2. 0. 0.]
     """
     model = arrays_of(mdp)
     policy, valid = checked_policy(mdp, policy)

@@ -32,37 +32,42 @@ def solve(
     regulariser: Regulariser = SHANNON,
     risk: ArrayLike = 0.0,
 ) -> Solution:
-    """Solve V = α log Σ w exp(Q/α), or V = max Q at α = 0, with a proof of the error.
+    """Find the optimal values and policy of a model, with a proved bound on their error.
 
-    Works under `jit`, `vmap`, `scan` and every order of differentiation.
+    It solves V = α log Σ w exp(Q/α), where Q = r + γPV and w are the action weights. At α = 0 that
+    is the ordinary V = max Q. It works under `jit`, `vmap` and `scan`, and has derivatives of every
+    order.
 
     Args:
-        mdp: the model, or a batch of them.
-        alpha: `[...]` temperatures ≥ 0, which broadcast against the model's batch axes. They may
-            be `PerState`, and with a horizon `PerStep`.
-        tol: stop once `error_bound <= tol`. By default, each state is accurate to 1e-9
-            (in float32, 1e-4) of its own scale, however large the values of other states are.
-        method: "auto", "value_iteration" or "policy_iteration".
+        mdp: The model, or a batch of models.
+        alpha: `[...]` temperatures ≥ 0, which broadcast against the model's batch axes. They may be
+            `PerState`, and with a horizon `PerStep`.
+        tol: `[...]`. A lane stops once `error_bound <= tol`. By default, each state is accurate to
+            10⁻⁹ (in float32, 10⁻⁴) of the rewards that it collects, however large other values are.
+        method: `"auto"`, `"value_iteration"` or `"policy_iteration"`.
         init: `[..., S]` values to start from. They change the time taken, not the answer.
-        max_iter: the most backups for a lane. By default 200/(1 − γ), from 2,000 to 10⁷.
-        strict: if False, return the last iterate of a lane that did not converge.
-        regulariser: the bonus that α multiplies: `Shannon()`, `Tsallis()` or your own.
-        risk: `[...]`, θ in Q = r − (γ/θ) log Σ P exp(−θV). It is averse above 0, seeking below.
+        max_iter: `[...]`, the most backups for a lane. The default is 200/(1 − γ), kept between
+            2,000 and 10⁷.
+        strict: If False, a lane that did not converge gives its last values, with their status and
+            bound, in place of an error or NaN. Bad input is never excused.
+        regulariser: The bonus that α multiplies: `Shannon`, `Tsallis` or your own `Regulariser`.
+        risk: `[...]`, θ in Q = r − (γ/θ) log Σ P exp(−θV). Above 0 it is averse to risk, and below
+            0 it seeks risk.
 
     Returns:
-        A `Solution` with `value` of shape `[..., S]`, `q` and `policy` of shape `[..., S, A]`,
-        and an `error_bound` and a `status` for each lane.
+        A `Solution` with `value` of shape `[..., S]`, `q` and `policy` of shape `[..., S, A]`, and
+        an `error_bound` and a `status` for each lane.
 
     Raises:
         ValueError: If the input is bad. Under `jit`, the lane is `INVALID` and NaN instead.
         ConvergenceError: If a lane fails. Under `jit`, read the lane's `status` instead.
-        TooLargeError: If one lane does not fit in the device's memory.
+        TooLargeError: If the result does not fit in the device's memory.
 
     Example:
         >>> import softdp
         >>> solution = softdp.solve(softdp.problems.forest(), alpha=1.0)
-        >>> print(solution.value.round(1), solution.converged)
-        [26.4 29.6 33.6] True
+        >>> print(f"{solution.value[0]:.2f}", solution.action, solution.error_bound < 1e-3)
+        26.40 [0 0 0] True
     """
     if method not in engine.METHODS:
         listed = ", ".join(map(repr, engine.METHODS))

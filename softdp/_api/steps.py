@@ -28,16 +28,28 @@ def soft_value(
     weights: ArrayLike | None = None,
     regulariser: Regulariser = SHANNON,
 ) -> Array:
-    """α log Σ w exp(q/α) over the last axis, which is the maximum at α = 0.
-
-    With a `policy`, its own value instead: Σ π (q − α log(π/w)).
+    """Take the soft maximum α log Σ w exp(q/α) over the last axis, which is the maximum at α = 0.
 
     Args:
-        q: `[..., A]`, any array with the actions last. −inf forbids an action.
-        alpha: `[...]`, temperatures ≥ 0.
-        policy: `[..., A]` probabilities, or `[...]` integer actions.
-        weights: w ≥ 0, which broadcasts to `q`. 0 forbids an action.
-        regulariser: as in `solve`; it replaces the entropy in these formulas.
+        q: `[..., A]`, any array with the actions last, such as a network's output. −inf forbids an
+            action.
+        alpha: `[...]` temperatures ≥ 0.
+        policy: `[..., A]` probabilities, or `[...]` integer actions. If given, the result is that
+            policy's own value, Σ π (q − α log(π/w)).
+        weights: The weights w ≥ 0, which broadcast to `q`. 0 forbids an action.
+        regulariser: The bonus that α multiplies, as in `solve`.
+
+    Returns:
+        `[...]` values.
+
+    Raises:
+        ValueError: If the input is bad. Under `jit`, that result is NaN instead.
+
+    Example:
+        >>> import softdp
+        >>> hard, soft = softdp.soft_value([1.0, 1.0], alpha=[0.0, 1.0])
+        >>> print(f"{hard:.3f} {soft:.3f}")
+        1.000 1.693
     """
     checks = Checks()
     q, alpha, log_weights = _checked(checks, q, alpha, weights)
@@ -56,9 +68,25 @@ def soft_policy(
     weights: ArrayLike | None = None,
     regulariser: Regulariser = SHANNON,
 ) -> Array:
-    """w exp((q − V)/α), `[..., A]`. At α = 0 it is split over the actions that tie.
+    """Find the policy w exp((q − V)/α) that attains `soft_value`.
 
-    The arguments are those of `soft_value`.
+    Args:
+        q: `[..., A]`, any array with the actions last, such as a network's output. −inf forbids an
+            action.
+        alpha: `[...]` temperatures ≥ 0.
+        weights: The weights w ≥ 0, which broadcast to `q`. 0 forbids an action.
+        regulariser: The bonus that α multiplies, as in `solve`.
+
+    Returns:
+        `[..., A]` probabilities. At α = 0 they are split over the actions that tie.
+
+    Raises:
+        ValueError: If the input is bad. Under `jit`, that result is NaN instead.
+
+    Example:
+        >>> import softdp
+        >>> print(softdp.soft_policy([1.0, 1.0, 0.0], alpha=0.0))
+        [0.5 0.5 0. ]
     """
     checks = Checks()
     q, alpha, log_weights = _checked(checks, q, alpha, weights)
@@ -68,7 +96,21 @@ def soft_policy(
 
 @lenient
 def q_values(mdp: MDP, value: ArrayLike) -> Array:
-    """r + γ Σ P V: `[..., S]` to `[..., S, A]`. It is −inf where forbidden and V when terminal."""
+    """Look one step ahead: Q = r + γ Σ P V.
+
+    Args:
+        mdp: The model, or a batch of models. If it is `PerStep`, pass `mdp.at_step(t)`.
+        value: `[..., S]`, the values of the next states.
+
+    Returns:
+        `[..., S, A]` action values. They are −inf where an action is forbidden, and the
+        `terminal_value` in a terminal state.
+
+    Example:
+        >>> import softdp
+        >>> print(softdp.q_values(softdp.problems.forest(), [0.0, 0.0, 10.0])[2].round(1))
+        [12.1  2. ]
+    """
     value = shaped("value", value, (arrays_of(mdp).rewards.shape[-2],))
     return _q_values(arrays_of(mdp), value, lane_options(mdp, 0.0, value=value.shape[:-1]))
 
@@ -82,9 +124,26 @@ def backup(
     policy: ArrayLike | None = None,
     regulariser: Regulariser = SHANNON,
 ) -> Array:
-    """One Bellman backup of `value[..., S]`: the optimal one, or that of `policy`.
+    """Apply one Bellman backup: the `soft_value` of the `q_values`.
 
-    `alpha` has one entry per lane, as in `solve`. `policy` is as in `evaluate`, for one step.
+    Args:
+        mdp: The model, or a batch of models. If it is `PerStep`, pass `mdp.at_step(t)`.
+        value: `[..., S]`, the values of the next states.
+        alpha: `[...]` temperatures ≥ 0, as in `solve`.
+        policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. If given, the backup is
+            that policy's, and not the optimal one.
+        regulariser: The bonus that α multiplies, as in `solve`.
+
+    Returns:
+        `[..., S]` values.
+
+    Raises:
+        ValueError: If the input is bad. Under `jit`, that lane is NaN instead.
+
+    Example:
+        >>> import softdp
+        >>> print(softdp.backup(softdp.problems.forest(), [0.0, 0.0, 0.0], alpha=0.0))
+        [0. 1. 4.]
     """
     value = shaped("value", value, (arrays_of(mdp).rewards.shape[-2],))
     batches, valid = {"value": value.shape[:-1]}, Checks().valid

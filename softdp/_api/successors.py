@@ -29,12 +29,21 @@ from softdp._model.results import Certified, report
 class SuccessorFeatures(Certified):
     """The result of `successor_features`. With a horizon, a time axis precedes the state axis.
 
-    For the rewards `features @ w`, the policy's V is `value @ w` and its Q is `q @ w`.
+    For the rewards `features @ w`, the policy's V is `value @ w`, and the Q of its allowed actions
+    is `q @ w`. `error_bound`, `iterations`, `status` and `converged` are as in a `Solution`, for
+    the worst feature.
 
     Attributes:
-        value: `[..., S, D]`, E Σₜ γᵗ φ(sₜ, aₜ) from each state; 0 in terminal states.
-        q: `[..., S, A, D]`, the same from each pair; 0 in terminal states and where forbidden.
-        error_bound, iterations, status: `[...]`, as in `Solution`, for the worst feature.
+        value: `[..., S, D]`, the sums from each state. They are 0 in terminal states.
+        q: `[..., S, A, D]`, the sums from each state and action. They are 0 in terminal states and
+            for forbidden actions, so apply `mdp.action_mask` before you take a maximum.
+
+    Example:
+        >>> import numpy as np
+        >>> import softdp
+        >>> psi = softdp.successor_features(softdp.problems.forest(), [0, 0, 0], np.eye(3))
+        >>> print((psi.value @ np.array([0.0, 0.0, 4.0])).round(1))
+        [26.2 29.5 33.5]
     """
 
     value: Array
@@ -51,24 +60,38 @@ def successor_features(
     max_iter: ArrayLike | None = None,
     strict: bool = True,
 ) -> SuccessorFeatures:
-    """Solve ψ = Σ π (φ + γPψ) for all features at once, with a proof of the error.
+    """Find the expected discounted sums ψ = E Σₜ γᵗ φ(sₜ, aₜ) of D features under a policy.
 
     The features share one factorisation of I − γP_π, unless iterating on each is cheaper. The
     model's rewards only say what is forbidden. Nothing is collected in a terminal state or after
     the horizon.
 
     Args:
-        mdp: the model, or a batch of them.
-        policy: as in `evaluate`.
-        features: `[..., S, A, D]`. Features of the state alone are `[S, D]`, or `[..., S, 1, D]`
-            in a batch. Those of terminal states and forbidden actions are ignored.
-        tol, max_iter, strict: as in `solve`. By default each feature is accurate to its own scale.
+        mdp: The model, or a batch of models.
+        policy: `[..., S, A]` probabilities, or `[..., S]` integer actions. With a horizon, the axis
+            before the states, if there is one, is time.
+        features: `[..., S, A, D]`. Features of the state alone are `[S, D]`, or `[..., S, 1, D]` in
+            a batch. Those of terminal states and forbidden actions are ignored.
+        tol: `[...]`, the largest `error_bound` to accept. By default, each feature is accurate to
+            its own scale.
+        max_iter: `[...]`, the most backups for a feature.
+        strict: If False, a lane that did not converge gives its last result, as in `solve`.
 
     Returns:
-        The sums for states and for pairs, with a bound and a status for each lane.
+        A `SuccessorFeatures` with `value` of shape `[..., S, D]` and `q` of shape `[..., S, A, D]`.
 
     Raises:
-        ValueError, ConvergenceError: as in `solve`.
+        ValueError: If the input is bad. Under `jit`, the lane is `INVALID` and NaN instead.
+        ConvergenceError: If a lane fails. Under `jit`, read the lane's `status` instead.
+
+    Example:
+        The identity matrix gives the successor representation: the discounted visits to each state.
+
+        >>> import numpy as np
+        >>> import softdp
+        >>> psi = softdp.successor_features(softdp.problems.forest(), [0, 0, 0], np.eye(3))
+        >>> print(psi.value[0].round(1))
+        [1.9 1.5 6.6]
     """
     model, checks = arrays_of(mdp), Checks()
     features = _checked(checks, mdp, features)

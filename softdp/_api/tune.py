@@ -33,13 +33,19 @@ WIDEST_SPAN, TYPICAL_QUANTILE = 1e3, 0.25
 
 @record
 class Tuned:
-    """The result of `tune_alpha`, one entry per lane.
+    """The result of `tune_alpha`.
 
     Attributes:
-        alpha: the smallest temperature found that meets the target; NaN if there is none.
-        entropy: the mean entropy at `alpha`.
+        alpha: `[...]`, the smallest temperature found that meets the target, or NaN if none does.
+        entropy: `[...]`, the mean entropy at `alpha`.
         attainable: `[..., 2]`, the least and the greatest mean entropy seen in the search range.
-        solution: the model solved at `alpha`.
+        solution: The `Solution` at `alpha`.
+
+    Example:
+        >>> import softdp
+        >>> tuned = softdp.tune_alpha(softdp.problems.forest(), target_entropy=0.5)
+        >>> print(tuned.attainable.round(2), tuned.solution.entropy.mean().round(2))
+        [0.   0.69] 0.5
     """
 
     alpha: Array
@@ -66,24 +72,34 @@ def tune_alpha(
     state_weights: ArrayLike | None = None,
     regulariser: Regulariser = SHANNON,
 ) -> Tuned:
-    """Find the smallest α at which the optimal policy has this mean entropy.
+    """Find the smallest temperature at which the optimal policy has a given mean entropy.
 
     Entropy need not rise with α, so the whole range is scanned, at 193 temperatures evenly spaced
-    in log α, and the first crossing is refined. Two crossings within one step can be missed.
-    The result is differentiable in the model, the target and the weights, by the implicit function
-    theorem.
+    in log α, and the first crossing is refined. That grid is the resolution: an entropy that passes
+    the target and returns within one step is not seen. The result is differentiable in the model,
+    the target and the weights.
 
     Args:
-        target_entropy: `[...]` in nats, measured as `Solution.entropy` is.
-        bounds: the search range. By default 10⁻⁸ to 10⁴ times the span of the rewards; in float32
-            it starts at 10⁻⁵ times, because rounding would decide the policy below that. It
-            starts lower if most rewards are far smaller than that span.
-        state_weights: `[..., S]` weights of the mean; by default equal over non-terminal states.
-        regulariser: as in `solve`. The target is then for its bonus.
+        mdp: The model, or a batch of models.
+        target_entropy: `[...]` in nats, measured as the `entropy` of a `Solution` is.
+        bounds: The search range `(low, high)`. By default it is 10⁻⁸ to 10⁴ times the span of the
+            rewards. In float32 it starts at 10⁻⁵ times, because rounding would decide the policy
+            below that. It starts lower if most rewards are far smaller than that span.
+        state_weights: `[..., S]` weights of the mean. By default they are equal over the states
+            that are not terminal.
+        regulariser: As in `solve`. The target is then for its bonus.
+
+    Returns:
+        A `Tuned` with `alpha` of shape `[...]`, and the solution there.
 
     Raises:
-        ValueError: naming the attainable range, if the target is outside it. If that is traced,
-            the lane's `alpha` is NaN instead.
+        ValueError: If the target cannot be reached, naming the range that can. Under `jit`, the
+            lane's `alpha` is NaN instead.
+
+    Example:
+        >>> import softdp
+        >>> print(softdp.tune_alpha(softdp.problems.forest(), target_entropy=0.5).alpha.round(1))
+        3.0
     """
     arrays_of(mdp)
     checks, dtype = Checks(), mdp.dtype

@@ -7,13 +7,21 @@ from softdp._core.records import record
 
 @record
 class PerStep:
-    """An argument that changes with time, in a model with a `horizon`.
+    """Mark an argument as changing with time, in a model that has a `horizon`.
 
-    It may wrap `transitions` (also `Sparse`), `rewards`, `exit_prob`, `action_mask`, `discount` and
-    `alpha`, and the last two may be `PerState` as well.
+    It may wrap `transitions` (an array or `Sparse`), `rewards`, `exit_prob`, `action_mask`,
+    `discount` and `alpha`. The last two may be `PerStep(PerState(x))`, with shape `[..., T, S]`.
 
-    Attributes:
-        values: the argument, with an axis of length `horizon` after its batch axes.
+    Args:
+        values: The argument, with an axis of length T = `horizon` after its batch axes.
+
+    Example:
+        >>> import softdp
+        >>> forest = softdp.problems.forest().replace(horizon=2)
+        >>> cooling = softdp.solve(forest, alpha=softdp.PerStep([5.0, 0.0]))
+        >>> print(cooling.policy[:, 2].round(1))
+        [[0.7 0.3]
+         [1.  0. ]]
     """
 
     values: Any
@@ -21,10 +29,18 @@ class PerStep:
 
 @record
 class PerState:
-    """A `discount` or an `alpha` for each state. The state that acts supplies both.
+    """Mark a `discount` or an `alpha` as having an entry for each state.
 
-    Attributes:
+    A step uses the entries of the state in which the action is taken.
+
+    Args:
         values: `[..., S]`.
+
+    Example:
+        >>> import softdp
+        >>> alpha = softdp.PerState([0.0, 0.0, 10.0])
+        >>> print(softdp.solve(softdp.problems.forest(), alpha).policy[:, 0].round(1))
+        [1.  1.  0.8]
     """
 
     values: Any

@@ -12,7 +12,19 @@ ALWAYS_FITS = 2**28  # bytes; smaller jobs skip the look-up of the limit
 
 
 class TooLargeError(MemoryError, ValueError):
-    """The job cannot fit in memory. Raised before anything is allocated."""
+    """A job cannot fit in memory, or is past a size limit. It is raised before the work starts.
+
+    The message gives the size needed and what to use instead. It is both a `MemoryError` and a
+    `ValueError`.
+
+    Example:
+        >>> import softdp
+        >>> try:
+        ...     softdp.problems.forest(10**13)
+        ... except softdp.TooLargeError:
+        ...     print("refused")
+        refused
+    """
 
 
 def memory_limit() -> float:

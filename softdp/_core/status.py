@@ -9,15 +9,33 @@ from jax import Array
 
 
 class Status(enum.IntEnum):
-    """Why a lane stopped. Results hold these as an integer array."""
+    """Why a lane stopped. A result's `status` is an integer array of these codes.
+
+    Attributes:
+        CONVERGED: 0. The lane has the accuracy that was asked for.
+        MAX_ITER: 1. It reached `max_iter` first.
+        DIVERGED: 2. There is no finite solution, or it overflows.
+        PRECISION_LIMIT: 3. `tol` is below what the precision can certify. The lane keeps its best
+            values and their true bound.
+        INVALID: 4. The input was bad, but it was traced, so no error could be raised.
+        MULTICHAIN: 5. In `solve_average`, the gain differs between states.
+        INFEASIBLE: 6. In `solve_constrained`, no policy keeps to the budgets.
+
+    Example:
+        >>> import jax
+        >>> import softdp
+        >>> solution = jax.jit(softdp.solve)(softdp.problems.forest(), -1.0)
+        >>> softdp.Status(int(solution.status)).name
+        'INVALID'
+    """
 
     CONVERGED = 0
     MAX_ITER = 1
-    DIVERGED = 2  # there is no finite solution, or it overflows
-    PRECISION_LIMIT = 3  # `tol` is below what the precision can certify
-    INVALID = 4  # bad input that was traced, so that no error could be raised
-    MULTICHAIN = 5  # `solve_average` only: the gain differs between states
-    INFEASIBLE = 6  # `solve_constrained` only: no policy keeps to the budgets
+    DIVERGED = 2
+    PRECISION_LIMIT = 3
+    INVALID = 4
+    MULTICHAIN = 5
+    INFEASIBLE = 6
 
 
 # The same codes in the type of a result's `status`, and one more that no result shows.
@@ -36,7 +54,23 @@ def first_that_holds(*cases: tuple[Array, np.int32], otherwise: Array | np.int32
 
 
 class ConvergenceError(RuntimeError):
-    """Some lane failed. `solution` holds the last iterate of every lane, with status and bound."""
+    """A solver could not give the answer that was asked for in some lane.
+
+    Args:
+        message: Which lane failed first, why, and what to do about it.
+        solution: The result so far, if there is one.
+
+    Attributes:
+        solution: The last values of every lane, with their statuses and bounds.
+
+    Example:
+        >>> import softdp
+        >>> try:
+        ...     softdp.solve(softdp.problems.forest(), max_iter=1)
+        ... except softdp.ConvergenceError as error:
+        ...     print(error.solution.converged, error.solution.error_bound.round(1))
+        False 36.0
+    """
 
     def __init__(self, message: str, solution: Any = None) -> None:
         super().__init__(message)

@@ -30,28 +30,52 @@ HIDDEN = (*HIDING, "rewards", "exit_prob", "final_value", "terminal_value")
 
 @jax.tree_util.register_pytree_node_class
 class MDP:
-    """A Markov decision process, or a batch of them.
+    """A Markov decision process, or a batch of them, as a validated and immutable pytree.
 
-    The leading `...` axes of all arguments broadcast against each other. Bad values raise a
-    `ValueError` if they are concrete, and mark their lane as invalid if they are traced. With a
-    horizon, `transitions`, `rewards`, `exit_prob`, `action_mask` and `discount` may be `PerStep`.
+    The leading `...` axes of all arguments broadcast against each other. With a horizon,
+    `transitions`, `rewards`, `exit_prob`, `action_mask` and `discount` may be `PerStep`. Each
+    argument can be read back as an attribute of the same name.
 
     Args:
-        transitions: `[..., S, A, S]`, a `Sparse` table or an `Operator`. A row may be off by
-            float32 rounding, and is rescaled to sum to exactly `1 - exit_prob`.
-        rewards: `[..., S, A]`, expected. −inf forbids the action.
-        discount: `[...]`, in [0, 1], or `PerState`.
-        action_mask: `[..., S, A]`. False forbids the action; its row and reward are ignored.
-        terminal: `[..., S]`. The episode is over here: no reward and no entropy.
-        terminal_value: `[..., S]`, what each terminal state is worth; by default 0.
-        exit_prob: `[..., S, A]`, the chance that the episode ends on this step. If it is
-            `PerStep` and the transitions are not, their rows may sum to 1.
-        action_weights: w ≥ 0 in α log Σ w exp(Q/α); broadcasts to `[..., S, A]`. 0 forbids.
-        initial: `[..., S]`, the start distribution; by default uniform over non-terminal states.
-        horizon: the number of decisions, if finite.
-        final_value: `[..., S]`, the value after the last decision; by default 0. −inf forbids
-            ending there.
-        state_names, action_names: optional labels, which files, sweeps and plots carry along.
+        transitions: `[..., S, A, S]` probabilities, a `Sparse` table or an `Operator`. A row may be
+            off by float32 rounding, and is rescaled to sum to exactly `1 - exit_prob`.
+        rewards: `[..., S, A]` expected rewards. −inf forbids the action.
+        discount: `[...]`, γ in [0, 1]. It may be `PerState`.
+        action_mask: `[..., S, A]`. False forbids the action, whose row and reward may then hold
+            anything.
+        terminal: `[..., S]`. True marks a state in which the episode is over.
+        terminal_value: `[..., S]`, what each terminal state is worth. The default is 0.
+        exit_prob: `[..., S, A]`, the chance that the episode ends on this step. If it is `PerStep`
+            and the transitions are not, their rows may sum to 1.
+        action_weights: The weights w ≥ 0 in α log Σ w exp(Q/α), which broadcast to `[..., S, A]`.
+            0 forbids the action.
+        initial: `[..., S]`, the start distribution. The default is uniform over the states that are
+            not terminal.
+        horizon: The number of decisions T, if it is finite.
+        final_value: `[..., S]`, the value after the last decision. The default is 0. −inf forbids
+            ending there, and a state that must do so is worth −inf.
+        state_names: S labels, which files, sweeps and plots carry along.
+        action_names: A labels, likewise.
+
+    Attributes:
+        num_states: S.
+        num_actions: A.
+        batch_shape: The shape of the `...` axes.
+        dtype: The precision in which the model is solved.
+
+    Raises:
+        ValueError: If a shape is wrong or a value is bad, naming the argument and the first bad
+            index. A bad value that is traced marks its lane as `INVALID` instead.
+        TooLargeError: If the table does not fit in memory.
+
+    Example:
+        In both states, action 0 leads to state 0 and action 1 to state 1.
+
+        >>> import softdp
+        >>> moves = [[[1, 0], [0, 1]], [[1, 0], [0, 1]]]
+        >>> mdp = softdp.MDP(moves, rewards=[[1, 0], [0, 2]], discount=0.9)
+        >>> print(softdp.solve(mdp).value.round(1))
+        [18. 20.]
     """
 
     _arrays: ModelArrays
@@ -110,14 +134,25 @@ class MDP:
 
     @lenient
     def replace(self, **changes: Any) -> "MDP":
-        """The same model with some arguments of `MDP` changed. None removes an optional one.
+        """Make a copy of the model with some arguments of `MDP` changed.
 
         New `rewards` or a new `discount` alone skip the check of the rows, and what was forbidden
-        stays so. A new `exit_prob` alone rescales the rows.
+        then stays forbidden. A new `exit_prob` alone rescales the rows.
+
+        Args:
+            **changes: Any arguments of `MDP`. None removes an optional one.
+
+        Returns:
+            The new `MDP`.
 
         Raises:
-            ValueError: if a change brings back an action or a terminal state whose numbers are
+            ValueError: If a change brings back an action or a terminal state whose numbers are
                 gone. They are kept unless the model has been stacked, saved or passed to `jit`.
+
+        Example:
+            >>> import softdp
+            >>> softdp.problems.forest().replace(discount=[0.5, 0.9, 0.99]).batch_shape
+            (3,)
         """
         old = self._arrays
         changes = {
@@ -183,7 +218,21 @@ class MDP:
         return jnp.asarray(checks.valid).all()
 
     def at_step(self, time: int | Array) -> "MDP":
-        """The model without a horizon that has this step's arrays, for `backup` and `q_values`."""
+        """Take one step's arrays from a model with a horizon, for `backup` and `q_values`.
+
+        Args:
+            time: The step, from 0 to T − 1. It may be traced.
+
+        Returns:
+            An `MDP` without a horizon.
+
+        Example:
+            >>> import softdp
+            >>> discount = softdp.PerStep([1.0, 0.5])
+            >>> forest = softdp.problems.forest().replace(horizon=2, discount=discount)
+            >>> print(forest.at_step(1).discount)
+            0.5
+        """
         model = self._arrays
         if not is_traced(time) and not 0 <= operator.index(time) < (model.horizon or np.inf):
             raise ValueError(
@@ -196,30 +245,37 @@ class MDP:
 
     @property
     def num_states(self) -> int:
+        """The number of states, S."""
         return self._arrays.rewards.shape[-2]
 
     @property
     def num_actions(self) -> int:
+        """The number of actions, A."""
         return self._arrays.rewards.shape[-1]
 
     @property
     def state_names(self) -> tuple[str, ...] | None:
+        """The labels of the states, if they have any."""
         return self._names[0]
 
     @property
     def action_names(self) -> tuple[str, ...] | None:
+        """The labels of the actions, if they have any."""
         return self._names[1]
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the batch axes."""
         return batch_of(self._arrays, self._arrays.rank)
 
     @property
     def dtype(self) -> np.dtype:
+        """The precision in which the model is solved."""
         return self._arrays.rewards.dtype
 
     @property
     def horizon(self) -> int | None:
+        """The number of decisions, or None if there is no limit."""
         return self._arrays.horizon
 
     @property
@@ -251,30 +307,37 @@ class MDP:
 
     @property
     def action_mask(self) -> Any:
+        """`[..., S, A]`, whether each action is allowed, whichever argument forbade it."""
         return jax.tree.map(lambda rewards: rewards > -jnp.inf, self.rewards)
 
     @property
     def terminal(self) -> Array:
+        """`[..., S]`, whether the episode is over in each state."""
         return self._or(self._arrays.terminal, False, 1)
 
     @property
     def terminal_value(self) -> Array:
+        """`[..., S]`, what a terminal state is worth, and 0 elsewhere."""
         return self._or(self._arrays.terminal_value, 0.0, 1)
 
     @property
     def exit_prob(self) -> Any:
+        """`[..., S, A]`, the chance that the episode ends on this step."""
         return self._or(self._arrays.exit_prob, 0.0, 2)
 
     @property
     def action_weights(self) -> Array:
+        """`[..., S, A]`, the weights w."""
         return jnp.exp(self._or(self._arrays.log_weights, 0.0, 2))
 
     @property
     def final_value(self) -> Array | None:
+        """`[..., S]`, the value after the last decision, or None without a horizon."""
         return None if self.horizon is None else self._or(self._arrays.final_value, 0.0, 1)
 
     @property
     def initial(self) -> Array:
+        """`[..., S]`, the start distribution."""
         if self._arrays.initial is not None:
             return self._marked(self._arrays.initial)
         live = (~self.terminal | self.terminal.all(-1, keepdims=True)).astype(self.dtype)

@@ -28,6 +28,7 @@ class Certified:
 
     @property
     def converged(self) -> Array:
+        """`[...]`, whether the status is `CONVERGED`."""
         return self.status == CONVERGED
 
 
@@ -73,13 +74,27 @@ class Greedy(Certified):
 
 @record
 class Solution(Greedy):
-    """The result of `solve`. With a horizon, a time axis precedes the state axis.
+    """The result of `solve`. With a horizon, a time axis of length T precedes the state axis.
 
     Attributes:
-        value: `[..., S]`.
-        error_bound: `[...]`, a bound on max|value − V*| that includes rounding.
+        value: `[..., S]`, the optimal values V.
+        q: `[..., S, A]`, the action values. They are −inf where an action is forbidden, and equal
+            the value in a terminal state.
+        policy: `[..., S, A]` probabilities. At α = 0 they are split over the actions that tie up to
+            rounding.
+        log_policy: `[..., S, A]`, its logarithm, which stays finite where a probability underflows.
+        action: `[..., S]`, the likeliest action, or −1 in a lane whose values are NaN.
+        entropy: `[..., S]`, the entropy of the policy in each state, or the regulariser's bonus.
+        error_bound: `[...]`. No value is further than this from the true one, rounding included.
         iterations: `[...]`, the number of Bellman backups.
-        status: `[...]`, a `Status`.
+        status: `[...]` integers, which compare equal to the members of `Status`.
+        converged: `[...]`, whether the status is `CONVERGED`.
+
+    Example:
+        >>> import softdp
+        >>> solution = softdp.solve(softdp.problems.forest(), alpha=1.0)
+        >>> print(solution.action, solution.policy[0].round(2))
+        [0 0 0] [0.93 0.07]
     """
 
     value: Array

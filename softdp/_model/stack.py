@@ -20,11 +20,28 @@ _BY_STATE = {"state_discount": "discount", "state_one_minus_discount": "one_minu
 
 
 def stack(mdps: Iterable[MDP]) -> MDP:
-    """One model with a new first batch axis. The models must have the same size and horizon.
+    """Join models of the same size and horizon into one batch.
 
-    Tables of different formats or widths are brought to a common one. Operators must share their
-    functions and the shapes of their params. A float32 model among float64 ones is widened, and its
-    error bound still covers the digits that it has lost.
+    Tables of different formats or widths are brought to a common one. A float32 model among
+    float64 ones is widened, and its error bound still covers the digits that it has lost.
+
+    Args:
+        mdps: N models. If they are operators, they must share their functions and the shapes of
+            their `params`.
+
+    Returns:
+        An `MDP` whose first batch axis has length N. It keeps the names if all the models agree.
+
+    Raises:
+        ValueError: If there is no model, if their sizes differ, or if one is sharded.
+        TooLargeError: If the batch does not fit in memory.
+
+    Example:
+        >>> import softdp
+        >>> forests = softdp.stack(softdp.problems.forest(fire=fire) for fire in (0.1, 0.8))
+        >>> print(softdp.solve(forests).action)
+        [[0 0 0]
+         [0 1 0]]
     """
     mdps = list(mdps)
     if not mdps:

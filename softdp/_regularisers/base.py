@@ -9,22 +9,60 @@ from softdp._regularisers.maximiser import Maximiser
 
 
 class Regulariser(abc.ABC):
-    """A concave bonus H on policies, so that V = max over π of Σ π Q + α H(π).
+    """The base class of a concave bonus H on policies, so that V = max over π of Σ π Q + α H(π).
 
-    Subclass it with two JAX functions of one state. They are checked against each other once for
-    each number of actions and precision, since the error bound rests on them.
+    Subclass it with two JAX functions of one state, `bonus` and `policy`. The error bound rests on
+    their agreeing, so they are tested against each other once for each number of actions and
+    precision. softdp handles forbidden actions and α = 0.
+
+    Example:
+        Twice the entropy acts like twice the temperature.
+
+        >>> import jax
+        >>> import softdp
+        >>> class Doubled(softdp.Regulariser):
+        ...     def bonus(self, policy):
+        ...         return 2 * jax.scipy.special.entr(policy).sum()
+        ...
+        ...     def policy(self, q, alpha):
+        ...         return jax.nn.softmax(q / (2 * alpha))
+        >>> print(f"{softdp.soft_policy([1.0, 0.0], 0.5, regulariser=Doubled())[0]:.3f}")
+        0.731
     """
 
     @abc.abstractmethod
     def bonus(self, policy: Array) -> Array:
-        """H(π) for `[A]` probabilities. It must be 0 for a deterministic policy."""
+        """Measure H(π).
+
+        Args:
+            policy: `[A]` probabilities, of which some may be 0.
+
+        Returns:
+            A finite scalar, which must be 0 for a deterministic policy.
+        """
 
     @abc.abstractmethod
     def policy(self, q: Array, alpha: Array) -> Array:
-        """The `[A]` probabilities that maximise Σ π q + α H(π), for finite `q` and α > 0."""
+        """Find the policy that maximises Σ π q + α H(π).
+
+        Args:
+            q: `[A]` finite action values.
+            alpha: A scalar above 0.
+
+        Returns:
+            `[A]` probabilities.
+        """
 
     def value(self, q: Array, alpha: Array) -> Array:
-        """That maximum."""
+        """Find the maximum of Σ π q + α H(π). A subclass need not define this.
+
+        Args:
+            q: `[A]` finite action values.
+            alpha: A scalar above 0.
+
+        Returns:
+            A scalar.
+        """
         policy = self.policy(q, alpha)
         return jnp.sum(policy * q) + alpha * self.bonus(policy)
 

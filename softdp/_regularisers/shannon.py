@@ -18,7 +18,16 @@ FIXED_ROUNDINGS, ROUNDINGS_PER_NAT = 6, 12
 
 @dataclasses.dataclass(frozen=True)
 class Shannon(Regulariser):
-    """H = −Σ π log π, the default. Its policy is softmax(Q/α). It alone takes action weights."""
+    """The entropy H = −Σ π log π, which is the default `Regulariser`.
+
+    Its policy is softmax(Q/α), so every allowed action keeps some probability. It is the only
+    regulariser that takes action weights.
+
+    Example:
+        >>> import softdp
+        >>> print(softdp.soft_policy([1.0, 0.5, -1.0], 1.0, regulariser=softdp.Shannon()).round(2))
+        [0.57 0.35 0.08]
+    """
 
     def bonus(self, policy: Array) -> Array:
         return LogSumExp().bonus(policy, None, 0)

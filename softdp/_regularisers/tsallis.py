@@ -18,7 +18,15 @@ FIXED_ROUNDINGS, ROUNDINGS_PER_ACTION = 12, 4  # of α, in the threshold and the
 
 @dataclasses.dataclass(frozen=True)
 class Tsallis(Regulariser):
-    """H = (1 − Σ π²)/2. The policy is sparsemax(Q/α): it never takes an action that is α behind."""
+    """The `Regulariser` H = (1 − Σ π²)/2, whose policies have exact zeros.
+
+    Its policy is sparsemax(Q/α), which never takes an action that is α or more behind the best.
+
+    Example:
+        >>> import softdp
+        >>> print(softdp.soft_policy([1.0, 0.5, -1.0], 1.0, regulariser=softdp.Tsallis()).round(2))
+        [0.75 0.25 0.  ]
+    """
 
     def bonus(self, policy: Array) -> Array:
         return Sparsemax().bonus(policy, None, 0)

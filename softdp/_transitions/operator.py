@@ -28,17 +28,31 @@ GOLDEN = 0.6180339887  # its multiples fill [0, 1) evenly, in no order that a mo
 
 @record
 class Operator(Format):
-    """Matrix-free transitions: `expect(params, v[S])` gives `[S, A]`, and is linear in `v`.
+    """Transitions that are given as a function, so that no table is stored.
 
-    Put every array that `expect` needs into `params`, a pytree without batch axes. Derivatives
-    reach `params` but not what the function closes over, and a new function recompiles.
+    The model checks the function on test vectors, not entry by entry. It cannot be saved or
+    sharded, and a new function compiles anew.
 
-    Attributes:
-        terms: the most products summed for one entry of the result, which the error bound needs.
-            By default the number of states, up to 256.
-        choose: optional, and faster at α = 0. `choose(params, action[S])` gives params for which
-            `expect` returns `[S, 1]`, the rows of those actions alone.
-        draw: optional, for `simulate`. `draw(params, key, state, action)` gives a successor.
+    Args:
+        expect: `expect(params, v)` takes `[S]` values and gives their `[S, A]` expectations after
+            one step. It must be linear in `v`.
+        params: A pytree, without batch axes, of every array that `expect` needs. Derivatives reach
+            `params`, but not what the function closes over.
+        terms: The most products that are summed for one expectation, from which the error bound
+            takes its rounding. The default is S, up to 256. If the test vectors show more rounding
+            than that explains, the bound allows for eight times what they show.
+        choose: Optional, and faster at α = 0. `choose(params, action)` takes `[S]` actions, and
+            gives params for which `expect` returns `[S, 1]`, the rows of those actions alone.
+        draw: Needed by `simulate`. `draw(params, key, state, action)` gives a random successor.
+
+    Example:
+        On a ring of three states, action 0 stays and action 1 moves on.
+
+        >>> import jax.numpy as jnp
+        >>> import softdp
+        >>> ring = softdp.Operator(lambda params, v: jnp.stack([v, jnp.roll(v, -1)], 1))
+        >>> print(softdp.solve(softdp.MDP(ring, [[1, 0], [0, 0], [0, 0]], 0.9)).action)
+        [0 1 1]
     """
 
     expect: Callable[[Any, Array], Array] = static()

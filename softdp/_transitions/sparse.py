@@ -25,10 +25,22 @@ ROWS = lax.GatherDimensionNumbers((1,), (0,), (0,))  # `[R, 1]` indices pick row
 
 @record
 class Sparse(Format):
-    """Successor lists: `next_states[..., S, A, K]`, reached with `probs[..., S, A, K]`.
+    """Transitions that list K successors for each state and action.
 
-    A successor may repeat within a row; its probabilities add up. Pad a short row with any valid
-    state and probability 0.
+    A successor may repeat within a row, and its probabilities then add up. Pad a short row with any
+    valid state and probability 0.
+
+    Args:
+        next_states: `[..., S, A, K]` integers from 0 to S − 1.
+        probs: `[..., S, A, K]`, the chance of each.
+
+    Example:
+        This is a ring of three states with one action, which pays 1 in the first state.
+
+        >>> import softdp
+        >>> ring = softdp.Sparse([[[1]], [[2]], [[0]]], [[[1.0]], [[1.0]], [[1.0]]])
+        >>> print(softdp.solve(softdp.MDP(ring, [[1], [0], [0]], 0.9)).value.round(1))
+        [3.7 3.  3.3]
     """
 
     next_states: AnyArray
