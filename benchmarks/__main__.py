@@ -25,6 +25,7 @@ SUITES = [
     "continuous",
     "large",
     "interfaces",
+    "features",
     "round_trips",
     "accelerator",
 ]

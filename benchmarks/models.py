@@ -140,3 +140,19 @@ def full(states: int, actions: int, discount: float, seed: int = 0) -> Table:
     """Every state can follow every other."""
     table = garnet(states, actions, states, discount, seed)
     return table._replace(next_states=np.broadcast_to(np.arange(states), table.probs.shape))
+
+
+def tandem(side: int, discount: float, seed: int = 0) -> Table:
+    """Two queues in a row share one server, who may work at either of them, or rest."""
+    random, (first, second) = np.random.default_rng(seed), np.divmod(np.arange(side**2), side)
+
+    def state(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return first.clip(0, side - 1) * side + second.clip(0, side - 1)
+
+    here, arrived = state(first, second), state(first + 1, second)
+    served = [state(first - 1, second + (first > 0)), state(first, second - 1), here]
+    successors = np.stack([np.stack([arrived, after, here], 1) for after in served], 1)
+    arrival = random.uniform(0.15, 0.25)
+    probs = np.broadcast_to([arrival, 0.6, 0.4 - arrival], successors.shape)
+    costs = (first + 2 * second)[:, None] / side + np.array([1.5, 1.4, 1.2])
+    return Table(successors, probs.copy(), -costs, discount)
