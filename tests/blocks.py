@@ -6,7 +6,7 @@ import numpy as np
 
 from softdp._api.options import lane_options, task
 from softdp._model.mdp import arrays_of
-from softdp._solvers.bellman import Centred
+from softdp._solvers.values import Centred
 
 
 def operator_of(mdp, alphas):

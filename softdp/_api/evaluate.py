@@ -25,8 +25,9 @@ from softdp._regularisers.base import Regulariser
 from softdp._regularisers.maximiser import expectation
 from softdp._regularisers.shannon import SHANNON, LogSumExp
 from softdp._solvers import engine
-from softdp._solvers.bellman import BellmanOperator, leak_range
+from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.derivative import fixed_point
+from softdp._solvers.leaks import leak_range
 from softdp._solvers.task import Plan, Result, Settings
 from softdp._transitions.base import Format
 from softdp._transitions.mixture import Mixture

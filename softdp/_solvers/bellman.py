@@ -23,6 +23,8 @@ from softdp._core.loops import anywhere, when
 from softdp._core.precision import precision
 from softdp._model.arrays import ModelArrays
 from softdp._regularisers.maximiser import Maximiser
+from softdp._solvers.leaks import Leaks, leak_range
+from softdp._solvers.values import Backup, Centred
 from softdp._transitions.base import Choice, Kernel, common_part
 from softdp._transitions.tilted import as_choices, certainty_equivalent, tilted_probs
 
@@ -32,53 +34,6 @@ T = TypeVar("T")
 VALUE_ROUNDINGS, RESIDUAL_ROUNDINGS, UNDERFLOWS = 6, 10, 16
 TYPICAL_ROUNDINGS = 4  # what they add up to in practice
 CONVERTED_ROUNDOFF = 2  # turning a state's discount into a chance of ending doubles those of a leak
-
-
-class Centred(NamedTuple):
-    """V = offset + rest. Near γ = 1 the offset is huge, and would swallow the differences."""
-
-    offset: Array  # [L]
-    rest: Array  # [S, L]
-    radius: Array  # [L]: max|rest|
-
-    @staticmethod
-    def of(offset: Array, rest: Array, exact: Array | bool = True) -> "Centred":
-        """Move the middle of `rest` into the offset. If `exact`, its rounding stays in `rest`."""
-        rest = unfused(rest)
-        low, high = rest.min(0), rest.max(0)
-        middle = low / 2 + high / 2
-        moved = jnp.where(exact, (offset + middle) - offset, middle)
-        return Centred(offset + middle, rest - moved, jnp.maximum(high - moved, moved - low))
-
-    def magnitude(self) -> Array:
-        """max|V|."""
-        return jnp.abs(self.offset) + self.radius
-
-
-class Backup(NamedTuple):
-    """One application of T."""
-
-    value: Centred
-    flat_advantage: Array  # [S·A, L]; with three axes XLA would copy it
-    residual: Array  # [S, L]: TV − V
-
-    @property
-    def advantage(self) -> Array:
-        """Q − V, as `[S, A, L]`."""
-        return self.flat_advantage.reshape(len(self.residual), -1, self.residual.shape[1])
-
-
-class Leaks(NamedTuple):
-    """The range of the leak, 1 − γ(1 − exit_prob), over a lane's allowed actions."""
-
-    least: Array
-    most: Array
-    uniform: Array  # adding a constant to V then only adds a constant to TV − V
-
-    @staticmethod
-    def between(least: Array, most: Array) -> "Leaks":
-        uniform = (most - least <= precision(least.dtype).aim * least) & (least > 0)
-        return lax.stop_gradient(Leaks(least, most, uniform))
 
 
 class BellmanOperator(NamedTuple):
@@ -393,17 +348,6 @@ def _advantage(operator: BellmanOperator, value: Centred, expected: Array) -> Ar
 def _complement(discount: Array, one_minus_discount: Array) -> Array:
     """1 − γ, whose value comes from the exact one, and whose derivative comes from γ."""
     return lax.stop_gradient(one_minus_discount) - (discount - lax.stop_gradient(discount))
-
-
-def leak_range(one_minus_discount: Array, exit_prob: Array | None, rewards: Array) -> Leaks:
-    """The `Leaks` of a batch, whose axes lead."""
-    if exit_prob is None:
-        return Leaks.between(one_minus_discount, one_minus_discount)
-    least = jnp.where(rewards > -jnp.inf, exit_prob, 1).min((-2, -1))
-    most = jnp.where(rewards > -jnp.inf, exit_prob, 0).max((-2, -1))
-    return Leaks.between(
-        *(one_minus_discount + (1 - one_minus_discount) * x for x in (least, most))
-    )
 
 
 def one_hot(action: Array, actions: int) -> Array:

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from softdp._core.precision import precision
-from softdp._solvers.bellman import Backup, BellmanOperator
+from softdp._solvers.bellman import BellmanOperator
+from softdp._solvers.values import Backup
 
 FINAL_ROUNDINGS = 10  # of V: the errors that are proportional to the leak, and the last sum
 

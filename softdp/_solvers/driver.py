@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from softdp._core.loops import loop, select, when
 from softdp._core.status import MAX_ITER, RUNNING
-from softdp._solvers.bellman import Backup, BellmanOperator, Centred
+from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.certificate import Certificate
+from softdp._solvers.values import Backup, Centred
 from softdp._transitions.base import Choice
 
 Notes = TypeVar("Notes")

@@ -24,10 +24,11 @@ from softdp._linear.elimination import by_inverse
 from softdp._linear.refinement import Equations, solve_by_state
 from softdp._linear.system import Solvers
 from softdp._solvers import horizon
-from softdp._solvers.bellman import BellmanOperator, Leaks
+from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.continuation import halving, turns
 from softdp._solvers.continuation.directions import Direction, directions_of
 from softdp._solvers.criteria import average, discounted, undiscounted
+from softdp._solvers.leaks import Leaks
 from softdp._solvers.methods.adaptive import Adaptive
 from softdp._solvers.methods.guarded import Guarded
 from softdp._solvers.methods.modified import ModifiedPolicyIteration

@@ -15,9 +15,10 @@ from softdp._core.status import (
     first_that_holds,
 )
 from softdp._regularisers.maximiser import expectation
-from softdp._solvers.bellman import TYPICAL_ROUNDINGS, VALUE_ROUNDINGS, BellmanOperator, Centred
+from softdp._solvers.bellman import TYPICAL_ROUNDINGS, VALUE_ROUNDINGS, BellmanOperator
 from softdp._solvers.certificate import within
 from softdp._solvers.task import Result, Settings
+from softdp._solvers.values import Centred
 from softdp._transitions.base import common_part
 
 SLOW_LEAK = 0.5  # up to here a step keeps most of the future, so an offset is worth keeping apart

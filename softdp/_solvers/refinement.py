@@ -18,7 +18,8 @@ from softdp._core.arrays import where
 from softdp._core.loops import loop, select, when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, MAX_ITER, RUNNING
-from softdp._solvers.bellman import BellmanOperator, Leaks
+from softdp._solvers.bellman import BellmanOperator
+from softdp._solvers.leaks import Leaks
 from softdp._solvers.task import Result
 
 PROMISE_SHARE = 0.5  # for one pass; the rest is for the errors of the states that it holds fixed

@@ -24,9 +24,10 @@ from softdp._linear.elimination import by_inverse
 from softdp._linear.refinement import Equations, solve_by_state
 from softdp._linear.solve import NOISE
 from softdp._solvers import engine
-from softdp._solvers.bellman import BellmanOperator, Leaks
+from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.continuation.directions import directions_of
 from softdp._solvers.graph import Graph
+from softdp._solvers.leaks import Leaks
 from softdp._solvers.task import Plan, Result, Settings
 from softdp._transitions.base import Kernel
 

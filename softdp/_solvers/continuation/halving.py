@@ -15,13 +15,13 @@ from softdp._backend.blocks import Group, written
 from softdp._backend.kernels import take
 from softdp._core.loops import loop
 from softdp._core.status import INVALID, PAUSED, RUNNING
-from softdp._solvers.bellman import Centred
 from softdp._solvers.continuation.directions import Direction
 from softdp._solvers.continuation.prediction import NODE_TIGHTENING, Fields, SolveBlock, Sweep
 from softdp._solvers.continuation.schedule import Schedule, schedule
 from softdp._solvers.criteria.discounted import Discounted, default_max_iter
 from softdp._solvers.methods.value_iteration import ValueIteration
 from softdp._solvers.task import Plan, Result
+from softdp._solvers.values import Centred
 
 FEWEST_BLOCKS, NARROWEST = 8, 16  # a block cannot learn from itself, but a narrow one is slow
 COLD_BACKUPS = 2000  # the cold start may cost as much as this many backups of a lane in a block

@@ -19,10 +19,12 @@ from softdp._core.status import (
     RUNNING,
     first_that_holds,
 )
-from softdp._solvers.bellman import BellmanOperator, Centred, Leaks
+from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.certificate import within
 from softdp._solvers.criteria.discounted import PROGRESS, Discounted, Stages
+from softdp._solvers.leaks import Leaks
 from softdp._solvers.task import Result, Settings
+from softdp._solvers.values import Centred
 
 DISCOUNTS = 6  # the leak falls by equal factors, and the last but one is the machine epsilon
 MOST_BACKUPS = 10**5  # for one discount

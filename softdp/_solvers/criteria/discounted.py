@@ -20,11 +20,12 @@ from softdp._core.status import (
     first_that_holds,
 )
 from softdp._solvers import driver
-from softdp._solvers.bellman import TYPICAL_ROUNDINGS, BellmanOperator, Centred
+from softdp._solvers.bellman import TYPICAL_ROUNDINGS, BellmanOperator
 from softdp._solvers.certificate import Certificate, certify, within
 from softdp._solvers.driver import Method, State, Verdict
 from softdp._solvers.refinement import Scales, least_resolved, refine
 from softdp._solvers.task import Result, Settings
+from softdp._solvers.values import Centred
 from softdp._transitions.base import Choice
 
 PROGRESS = 0.7  # a residual must shrink by this factor to count as smaller, despite its noise

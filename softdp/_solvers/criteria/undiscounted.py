@@ -25,7 +25,7 @@ from softdp._core.status import (
 from softdp._linear.gauss_seidel import GaussSeidel
 from softdp._linear.system import Solvers
 from softdp._solvers import driver
-from softdp._solvers.bellman import BellmanOperator, Centred
+from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.certificate import FINAL_ROUNDINGS, within
 from softdp._solvers.criteria.structure import FREE_ROUNDINGS, Structure, analyse
 from softdp._solvers.criteria.total import Notes, Total, greedy, residual_of, safely
@@ -34,6 +34,7 @@ from softdp._solvers.graph import Graph, best_action, by_component
 from softdp._solvers.methods.policy_iteration import PolicyIteration
 from softdp._solvers.refinement import Scales, least_resolved, refine
 from softdp._solvers.task import Result, Settings
+from softdp._solvers.values import Centred
 
 BONUS_ROUNDINGS = 4  # of a residual: one for the advantages, one for the check, and room to solve
 LEVEL_SHARE = 2.0**-12  # of the residual that would do, since it adds up along a free loop
