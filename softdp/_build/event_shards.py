@@ -1,13 +1,18 @@
 """Each device evaluates a step function for its own states, so that none holds the whole table."""
 
 import functools
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.extend.core import Literal
 from jax.sharding import Mesh, PartitionSpec
 
+from softdp._build.environments.dependence import bare
+from softdp._build.environments.words import is_key
 from softdp._build.event_rows import ENTRY_BYTES, Events, Given, Totals, evaluate_rows
 from softdp._build.placement import (
     dealt_states,
@@ -16,17 +21,23 @@ from softdp._build.placement import (
     largest_anywhere,
     own_devices,
     padded,
+    require_same,
+    spans_processes,
 )
-from softdp._core.arrays import is_traced
+from softdp._core.arrays import AnyArray, is_traced
 from softdp._core.memory import TooLargeError
 from softdp._transitions.base import Format
 from softdp._transitions.ragged import from_csr
 from softdp._transitions.sharded import AXIS, Sharded, gathered
 from softdp._transitions.sparse import Sparse
 
+ADDRESS = re.compile("0x[0-9a-f]+")  # a program may print where a function lies in memory
+
 
 def sharded_table(model: Events, given: Given, mesh: Mesh, room: float) -> tuple[Sharded, Totals]:
     """A table with at most `room` bytes on each device, and the `[S, A]` totals."""
+    if spans_processes(mesh):
+        _require_same_step(model, given, mesh)
     states, devices = dealt_states(mesh, model.states), own_devices(mesh)
     if is_traced(evaluate_rows(model, given, states[min(devices), :1])):
         if states.shape[1] * model.actions * model.events * ENTRY_BYTES > room:
@@ -43,6 +54,32 @@ def sharded_table(model: Events, given: Given, mesh: Mesh, room: float) -> tuple
         blocks, totals = jax.tree.map(functools.partial(joined, mesh, 0), *made)
     totals = jax.tree.map(lambda x: gathered(x, mesh, model.states), totals)
     return Sharded(blocks, mesh, model.states), totals
+
+
+def _require_same_step(model: Events, given: Given, mesh: Mesh) -> None:
+    """No two processes make the same rows, so they compare the step's program and its inputs."""
+    first = np.zeros((), np.int32)
+    program = jax.make_jaxpr(model.outcomes)(given.params, first, first[None])
+    text = f"{model.states} {model.actions} {model.events} {ADDRESS.sub('', str(program))}"
+    with jax.ensure_compile_time_eval():
+        constants = [
+            jax.random.key_data(x) if is_key(x) else x for x in map(_array, _constants(program))
+        ]
+    require_same(mesh, (given, constants), text)
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """The numbers in a traced program and in those inside it, which its text leaves out."""
+    yield from getattr(program, "consts", ())
+    for equation in bare(program).eqns:
+        yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(bare(inner), "eqns"):
+                yield from _constants(inner)
+
+
+def _array(x: Any) -> AnyArray:
+    return x if isinstance(x, Array) else np.asarray(x)
 
 
 def _too_large(mesh: Mesh, room: float) -> TooLargeError:

@@ -1,6 +1,7 @@
 """Each process makes the rows of its own devices, and these functions join them into one table."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from softdp._core.arrays import AnyArray, is_traced, namespace
+from softdp._core.arrays import AnyArray, concrete, is_traced, namespace
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._transitions.base import Format
 from softdp._transitions.ragged import PIECE, Ragged
@@ -56,6 +57,32 @@ def largest_anywhere(mesh: Mesh, counts: Sequence[Sequence[int]]) -> list[int]:
     return np.asarray(gathered(parts, mesh, mesh.size)).max(0).tolist()
 
 
+def spans_processes(mesh: Mesh) -> bool:
+    return len(mesh.local_devices) < mesh.size
+
+
+def require_same(mesh: Mesh, arrays: Any, text: str = "") -> None:
+    """Raise in every process of the mesh unless all pass the same pytree of arrays, and text.
+
+    Of an array that `jit` is tracing, only the shape and the dtype can be compared.
+    """
+    if not spans_processes(mesh):
+        return
+    leaves, tree = jax.tree.flatten(arrays)
+    digest = hashlib.sha256(f"{text} {tree} {[(x.shape, x.dtype.name) for x in leaves]}".encode())
+    for known in map(concrete, leaves):
+        if known is not None:
+            digest.update(np.ravel(known).view(np.uint8).data)
+    words = np.frombuffer(digest.digest(), np.uint16).astype(int).tolist()
+    own = words + [-word for word in words]  # so that the maximum also finds the least of each
+    with jax.ensure_compile_time_eval():
+        if largest_anywhere(mesh, [own] * len(mesh.local_devices)) != own:
+            raise ValueError(
+                "the processes were given different models. Every process must pass the same "
+                "numbers, so check for a seed or a file that differs between them."
+            )
+
+
 def extent(block: Format) -> tuple[int, int]:
     """The width of a sparse or ragged table, and the number of pieces in its overflow."""
     if isinstance(block, Ragged):
@@ -94,5 +121,7 @@ def around(mdp: MDP, table: Sharded) -> MDP:
         with jax.ensure_compile_time_eval():
             return jax.make_array_from_callback(x.shape, placement, np.asarray(x).__getitem__)
 
-    others = jax.tree.map(spread, dataclasses.replace(arrays_of(mdp), kernel=None))  # type: ignore[arg-type]
+    others = dataclasses.replace(arrays_of(mdp), kernel=None)  # type: ignore[arg-type]
+    require_same(table.mesh, others)
+    others = jax.tree.map(spread, others)
     return from_model_arrays(dataclasses.replace(others, kernel=table), mdp._names)

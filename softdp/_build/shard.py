@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from softdp._build.placement import around, dealt_states, joined, line_of, own_devices
+from softdp._build.placement import (
+    around,
+    dealt_states,
+    joined,
+    line_of,
+    own_devices,
+    require_same,
+)
 from softdp._core.arrays import AnyArray, concrete, is_traced, lenient, namespace
 from softdp._model.mdp import MDP, arrays_of
 from softdp._transitions.base import Format
@@ -22,15 +29,29 @@ from softdp._transitions.sparse import Sparse
 
 @lenient
 def shard(mdp: MDP, mesh: Mesh | None = None) -> MDP:
-    """The same model, with the transitions of its states split over the devices of a mesh.
+    """Split the transitions of a model over several devices.
 
-    Each device keeps about 1/n of the table, and all of the rewards, values and results. Under
-    `jax.distributed`, every process calls this with the same model. For a table that is too large
-    to build in one place, pass `mesh` to `from_events`.
+    Each of n devices keeps about 1/n of the table, and all of the rewards, values and results.
+    Under `jax.distributed`, every process calls this with the same model. For a table that is too
+    large to build in one place, pass `mesh` to `from_events`. See :doc:`/topics/sharding`.
 
     Args:
-        mdp: a model, or a batch of them, with a table of any format and any number of states.
-        mesh: by default all devices. All its devices are used, whatever its axes.
+        mdp: A model, or a batch of them, with a table of any format and any number of states.
+        mesh: A `jax.sharding.Mesh`. All its devices are used, whatever its axes are. By default
+            the model is split over all of JAX's devices.
+
+    Returns:
+        An `MDP` that gives the same answers.
+
+    Raises:
+        ValueError: If the transitions are an `Operator`, the model is already split over other
+            devices, or the processes were given different models.
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.shard(softdp.problems.forest())
+        >>> softdp.q_values(mdp, [0, 0, 10])[:, 0].round().tolist()
+        [0.0, 8.0, 12.0]
     """
     model, mesh = arrays_of(mdp), line_of(mesh)
     table, rank = model.kernel, model.discount.ndim
@@ -44,9 +65,9 @@ def shard(mdp: MDP, mesh: Mesh | None = None) -> MDP:
             "Use softdp.Sparse, or from_events(..., mesh=mesh)."
         )
     traced = is_traced(table)
-    table = (
-        table if traced else jax.tree.map(concrete, table)
-    )  # its device may have no room to spare
+    if not traced:  # its device may have no room to spare
+        table = jax.tree.map(concrete, table)
+    require_same(mesh, table)
     places = range(mesh.size) if traced else own_devices(mesh)
     blocks = _blocks(table, dealt_states(mesh, mdp.num_states), places)
     if traced:

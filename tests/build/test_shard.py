@@ -224,6 +224,26 @@ def check_from_events():
         from_step(step, 0.7, max_table_bytes=6000)  # only the device with state 1 needs more
 
 
+def check_that_the_processes_agree(process):
+    def shifted(table):
+        return lambda p, s, a, e: step(p + jnp.asarray(table)[s], s, a, e)
+
+    model, other = oracle.random_model(0), oracle.random_model(process)
+    shifts = np.zeros(STATES)
+    shifts[100] = 0.1 * process
+    for call in (
+        lambda: softdp.shard(softdp.MDP(other.P, model.r, 0.9)),
+        lambda: softdp.shard(softdp.MDP(model.P, model.r, 0.9, horizon=1 + process)),
+        lambda: jax.jit(lambda: softdp.shard(softdp.MDP(model.P, other.r, 0.9)))(),
+        lambda: from_step(step, 0.7 + 0.1 * process),
+        lambda: from_step(jax.jit(shifted(shifts)), 0.7),
+        lambda: from_step(step, 0.7, initial=np.eye(STATES)[process]),
+        lambda: jax.grad(lambda p: from_step(shifted(shifts + p), 0.7).rewards.sum())(0.0),
+    ):
+        with pytest.raises(ValueError, match="different models"):
+            call()
+
+
 def on_devices():
     check_the_kernels()
     check_that_the_table_stays_split()
@@ -236,6 +256,7 @@ def on_hosts(port, process):
     jax.distributed.initialize(
         address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
+    check_that_the_processes_agree(process)
     check_from_events()
     model, ragged = uneven()
     mdp, value = softdp.shard(ragged), np.cos(np.arange(STATES))
