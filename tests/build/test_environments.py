@@ -146,6 +146,8 @@ def test_a_clock_is_kept_only_if_it_matters():
     np.testing.assert_array_equal(timed.mdp.rewards[:, 1], [0, 0, 1, 0, 0])
     np.testing.assert_array_equal(timed.mdp.exit_prob[:, 0], [0, 0, 0, 0, 1])
     assert not timed.mdp.terminal.any()
+    kept = softdp.from_gymnax(Late(False), None, 0.9, identify=lambda state: state, max_states=9)
+    np.testing.assert_array_equal(kept.mdp.exit_prob, timed.mdp.exit_prob)
     steady = softdp.from_gymnax(Late(False), None, 0.9, time_limit=True)
     assert (steady.mdp.num_states, steady.mdp.horizon) == (1, 5)
 
@@ -291,6 +293,17 @@ def test_the_standard_error_is_that_of_the_closed_form(horizon):
     np.testing.assert_allclose(model.mdp.exit_prob[..., 0, :], 0.7, atol=0.015)
 
 
+def test_the_standard_error_covers_the_luck_of_tied_actions():
+    """Each of 60 steps has two actions that pay 1 with a chance of 1/2."""
+    model = explore(lambda key: 0, lambda k, x, a: (x + 1, random.bernoulli(k), x == 59), 2, 0.99)
+    weights, spread = 0.99 ** np.arange(60), 0.5 / model.samples**0.5
+    noise = spread * np.linalg.norm(weights)
+    bias = spread * weights.sum() / np.pi**0.5  # the mean of the larger of two normals
+    assert start_value(model) - weights.sum() / 2 > 2 * noise
+    assert model.standard_error() == pytest.approx(np.hypot(noise, bias), rel=0.2)
+    assert model.standard_error(policy=np.zeros(60, int)) == pytest.approx(noise, rel=0.01)
+
+
 def test_a_random_start_is_sampling_error_too():
     model = explore(lambda key: random.bernoulli(key, 0.2), lambda key, x, a: (x, 5.0 * x * a, 1))
     assert model.exact_steps and not model.exact_start and not model.exact
@@ -316,6 +329,38 @@ def test_identify_may_not_drop_what_matters():
 
     with pytest.raises(ValueError, match=r"identify merges .* state.time \(2 and 3\)"):
         explore(lambda key: Place(0, 0), step, identify=lambda state: state.pos)
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [(50, "different outcomes"), (10**6, "more states than can be checked")]
+)
+def test_identify_may_not_drop_a_distant_time_limit(limit, message):
+    def step(key, state, action):
+        return Place(action, state.time + 1), 1.0, state.time == limit
+
+    with pytest.raises(ValueError, match=f"{message}.* state.time"):
+        explore(lambda key: Place(0, 0), step, identify=lambda state: state.pos, max_states=200)
+
+
+def test_identify_may_not_drop_what_seldom_matters():
+    def step(key, windy, action):
+        turn, gust = random.uniform(key, (2,))
+        return turn < 0.02, windy & (gust < 0.02), False
+
+    with pytest.raises(ValueError, match="different outcomes"):
+        explore(lambda key: False, step, identify=lambda windy: 0)
+
+
+def test_identify_may_drop_what_step_reads_to_no_effect():
+    def step(key, state, action):  # the sign of the position is a mirror image
+        ahead = state.pos + action * jnp.sign(state.pos)
+        return Place(ahead, state.time + 1), abs(ahead), abs(ahead) == 4
+
+    def reset(key):
+        return Place(random.rademacher(key, ()), 0)
+
+    model = explore(reset, step, identify=lambda state: abs(state.pos))
+    assert model.exact_steps and model.mdp.rewards.tolist() == [[1, 2], [2, 3], [3, 4]]
 
 
 @pytest.mark.parametrize(

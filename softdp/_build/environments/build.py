@@ -8,13 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from softdp._build.assembly import from_outcomes
 from softdp._build.environments.dynamics import Dynamics
 from softdp._build.environments.explorer import Explorer, Tried
 from softdp._build.environments.merges import check_merges
 from softdp._build.environments.result import Explored
 from softdp._build.environments.sampler import Tally, draw_starts, draw_steps
-from softdp._build.environments.table import ABSENT, Table
+from softdp._build.environments.table import Table
 from softdp._build.environments.words import is_key
 from softdp._core.arrays import as_array, float_type
 from softdp._core.checks import Checks, count
@@ -37,31 +36,44 @@ def from_env(
     max_states: int = MAX_STATES,
     horizon: int | None = None,
 ) -> Explored:
-    """The model of a JAX environment, over the states that can be reached from its start.
+    """Build the model of a JAX environment, over the states that can be reached from its start.
 
-    A step that provably does not depend on its key is tried once. Every other one is sampled.
+    A step that is proved not to depend on its key is tried once, and every other one is sampled.
+    The number of states is not known in advance, so this does not work under `jit`. See
+    :doc:`/topics/environments`.
 
     Args:
-        reset: `reset(key) -> state`, where a state is any pytree of arrays.
-        step: `step(key, state, action) -> (state, reward, done)`, for one state and one integer
-            action. The reward of the last step counts, and the state after it is ignored.
-        num_actions: the actions are 0 to `num_actions - 1`. A reward of −inf forbids one.
+        reset: A function `reset(key)` that returns a first state, which is any pytree of arrays.
+        step: A function `step(key, state, action)` that returns `(state, reward, done)`, for one
+            state and one integer action. The reward of the last step counts, and the state after
+            it is ignored. A reward of −inf forbids the action.
+        num_actions: A. The actions are 0 to A − 1.
         discount: `[...]`, in [0, 1].
-        key: the PRNG key for all draws.
-        identify: `identify(state)` returns the pytree that tells states apart, say all but a
-            clock. The first state found stands for all that share its identity.
-        samples: the draws of each random pair of a state and an action; by default 1,024.
-            A random `reset` is drawn as often, and at least 65,536 times.
-        max_states: the most states to accept.
-        horizon: the number of decisions, if finite.
+        key: The PRNG key for all draws.
+        identify: A function `identify(state)` that returns the part of a state that tells it from
+            others, such as all but a clock. The first state found stands for all that share that
+            part. By default the whole state counts.
+        samples: How often to draw each random pair of a state and an action, by default 1,024
+            times. A random `reset` is drawn as often, and at least 65,536 times.
+        max_states: The most states to accept.
+        horizon: The number of decisions, if it is finite.
 
     Returns:
-        An `Explored`, with `mdp`, `states`, `index(state)`, `exact` and `standard_error()`.
+        An `Explored`, which holds the model and the way from the environment's states to its own.
 
     Raises:
-        TooLargeError: beyond `max_states`. It names the fields that keep changing.
-        ValueError: if `step` returns something else, or if `identify` is seen to merge states
-            that act differently.
+        TooLargeError: If there are more than `max_states` states. It names the fields that keep
+            changing.
+        ValueError: If `step` returns something else, or if `identify` merges states that act
+            differently or are too many to compare.
+
+    Example:
+        >>> import jax, softdp
+        >>> def step(key, cell, action):  # stay or go on, until cell 3 ends the episode
+        ...     return cell + action, -1.0, cell + action == 3
+        >>> model = softdp.from_env(lambda key: 0, step, 2, 0.9, key=jax.random.key(0))
+        >>> print(model.states, model.exact, model.mdp.exit_prob[:, 1])
+        [0 1 2] True [0. 0. 1.]
     """
     for name, function in (("reset", reset), ("step", step), ("identify", identify)):
         if not callable(function) and (function is not None or name != "identify"):
@@ -73,32 +85,21 @@ def from_env(
     dynamics = Dynamics(reset, step, identify, checked_key(key))
 
     explorer = Explorer(dynamics, actions, max_states, key)
-    starts, start_rows, exact_start = draw_starts(explorer, max(samples, START_SAMPLES))
+    starts, exact_start = draw_starts(explorer, max(samples, START_SAMPLES))
     certain, random = _outcomes(explorer, samples)
     rows, every = explorer.rows, _joined([certain, random])  # the check may find more states
     if dynamics.hides_something:
-        check_merges(explorer, start_rows)
+        check_merges(explorer, len(starts), samples, max_states)
 
     size, width = len(rows), dynamics.encoding.identity.width
-    mdp = from_outcomes(
-        (size, actions),
-        every.pair // actions,
-        every.pair % actions,
-        every.successor,
-        every.share,
-        every.reward,
-        every.successor == ABSENT,
-        discount,
-        terminal=None,  # the agent acts in every one of these states, so each has its entropy
-        initial=np.bincount(starts, minlength=size) / len(starts),
-        horizon=horizon,
-    )
+    initial = np.bincount(starts, minlength=size) / len(starts)
+    mdp = every.model((size, actions), discount, initial=initial, horizon=horizon)
     states, table = dynamics.encoding.unpack(rows), Table.holding(rows[:, :width], width, size)
     return Explored(
         mdp,
         jax.device_put(states),
         jax.device_put(table),
-        random,
+        every if len(random.pair) else random,  # an exact model is never resampled
         dynamics.encoding,
         exact_steps=not len(random.pair),
         exact_start=exact_start,

@@ -54,6 +54,7 @@ class Dynamics:
     Attributes:
         identifying: for each leaf of a state, whether `identify` reads it.
         hides_something: whether a step may depend on more than the identity.
+        essential_words: the places in a row of the identity, and of all else that a step may read.
     """
 
     def __init__(
@@ -92,6 +93,9 @@ class Dynamics:
             for effect, like in zip(effects, state.leaves, strict=True)
         )
         self.encoding = Encoding(state, Layout.of(identity, signed), identify)
+        named = self.encoding.identity.width
+        hidden = [np.r_[state.columns[i]] + named for i in self._hidden] if identify else []
+        self.essential_words = np.concatenate([np.arange(named), *hidden])
 
     def starts(self, size: int, key: Array, stream: Array) -> tuple[Array, Array]:
         """The rows of `size` first states, and whether every key gives the same one."""

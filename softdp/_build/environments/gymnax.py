@@ -1,5 +1,6 @@
 """`from_gymnax` explores anything with the methods of a gymnax environment."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,27 +28,43 @@ def from_gymnax(
     max_states: int = MAX_STATES,
     time_limit: bool = False,
 ) -> Explored:
-    """The model of a gymnax environment, from its `reset_env` and `step_env`.
+    """Build the model of a gymnax environment, from its `reset_env` and `step_env`.
 
-    The model is over the environment's states, not its observations. The field `time` does not
-    tell states apart, unless a reward, an ending or another field depends on it. Then it does,
-    and episodes also end at `params.max_steps_in_episode`.
+    The model is over the environment's states, not its observations. The field `time` tells
+    states apart only if a reward, an ending or another field depends on it. Where it does,
+    episodes also end at `params.max_steps_in_episode`. Otherwise the model has no time limit,
+    just as an agent that bootstraps on truncation has none, unless you set `time_limit`.
 
     Args:
-        env: an environment with discrete actions, and without wrappers.
-        params: its parameters, or None for its defaults.
+        env: An environment with discrete actions, and without wrappers.
+        params: Its parameters, or None for its defaults.
         discount: `[...]`, in [0, 1].
-        key: the PRNG key for all draws; by default `jax.random.key(0)`.
-        identify: as in `from_env`. It replaces the treatment of `time`.
-        samples, max_states: as in `from_env`.
-        time_limit: take `params.max_steps_in_episode` as the horizon.
+        key: The PRNG key for all draws, by default `jax.random.key(0)`.
+        identify: As in `from_env`. If given, it decides whether `time` tells states apart.
+        samples: As in `from_env`.
+        max_states: As in `from_env`.
+        time_limit: If True, `params.max_steps_in_episode` becomes the horizon.
 
     Returns:
         An `Explored`, as from `from_env`.
 
     Raises:
-        TooLargeError: beyond `max_states`. It names the fields that keep changing.
-        ValueError: if the actions are not discrete, or the environment is wrapped.
+        TooLargeError: If there are more than `max_states` states.
+        ValueError: If the actions are not discrete, the environment is wrapped, or `from_env`
+            refuses it.
+
+    Example:
+        Any object with gymnax's methods will do. With gymnax itself, the call is
+        `softdp.from_gymnax(*gymnax.make("FourRooms-misc"), 0.99)`.
+
+        >>> import softdp
+        >>> class Switch:  # the action sets it, and it pays 1 while it is on
+        ...     num_actions, default_params = 2, None
+        ...     def reset_env(self, key, params): return None, {"on": 0, "time": 0}
+        ...     def step_env(self, key, state, action, params):
+        ...         return None, {"on": action, "time": state["time"] + 1}, state["on"], False, {}
+        >>> softdp.from_gymnax(Switch(), None, 0.9).states["on"].tolist()
+        [0, 1]
     """
     if not (hasattr(env, "step_env") and hasattr(env, "reset_env")):
         raise TypeError(
@@ -75,15 +92,16 @@ def from_gymnax(
 
     layout, limited = state_layout(reset, step, key), False
     clock = [name in CLOCKS for name in layout.names]
-    if identify is None and any(clock):
-        place, program = clock.index(True), jax.make_jaxpr(step)(key, layout.example, ACTION)
-        affected = reach(program, [False, *clock, False]).outputs
-        if any(affected[:place] + affected[place + 1 :]):
-            limited = limit is not None
+    if any(clock):
+        place = clock.index(True)
+        if identify is not None:
+            counts = any(reach(jax.make_jaxpr(identify)(layout.example), clock).outputs)
         else:
-
-            def identify(state: Any) -> Any:
-                return [x for i, x in enumerate(jax.tree.leaves(state)) if i != place] or 0
+            program = jax.make_jaxpr(step)(key, layout.example, ACTION)
+            affected = reach(program, [False, *clock, False]).outputs
+            counts = any(affected[:place] + affected[place + 1 :])
+            identify = None if counts else functools.partial(_all_but, place)
+        limited = counts and limit is not None
 
     def limited_step(key: Array, state: Any, action: Array) -> Any:
         state, reward, done = step(key, state, action)
@@ -100,6 +118,11 @@ def from_gymnax(
         max_states=max_states,
         horizon=limit if time_limit else None,
     )
+
+
+def _all_but(place: int, state: Any) -> Any:
+    """The leaves of a state without this one, or a constant if it has no other."""
+    return [x for i, x in enumerate(jax.tree.leaves(state)) if i != place] or 0
 
 
 def _actions(env: Any, params: Any) -> int:

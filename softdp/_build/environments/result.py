@@ -10,9 +10,9 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from softdp._api.evaluate import evaluate
-from softdp._api.occupancy import occupancy
 from softdp._api.solve import solve
 from softdp._build.environments.dynamics import Encoding
+from softdp._build.environments.error import bias_of_optimum, variance_of_start, variance_of_steps
 from softdp._build.environments.sampler import Tally
 from softdp._build.environments.table import ABSENT, Table
 from softdp._build.environments.words import is_key
@@ -22,15 +22,27 @@ from softdp._model.mdp import MDP
 
 @record
 class Explored:
-    """The result of `from_env` and `from_gymnax`. It is a pytree.
+    """The result of `from_env` and `from_gymnax`: a model, and the states that it stands for.
+
+    It is a pytree, so it can be passed to a function under `jit`.
 
     Attributes:
-        mdp: the model. Its states are those in which the agent acts; endings are `exit_prob`.
-        states: the environment's state for each of them, with a leading axis of length S.
-        exact_steps: whether every step was proved to be the same for all keys.
-        exact_start: the same for `reset`, and so for `mdp.initial`.
-        samples: the draws behind each random pair of a state and an action.
-        start_samples: the draws behind `mdp.initial`.
+        mdp: The model. Its states are those in which the agent acts, its `initial` comes from
+            `reset`, and the chance that a step ends the episode is its `exit_prob`.
+        states: The environment's state for each of the model's, stacked on a leading axis of
+            length S.
+        exact_steps: Whether every step was proved to give the same outcome for all keys.
+        exact_start: Whether the same was proved of `reset`.
+        samples: The number of draws behind each random pair of a state and an action.
+        start_samples: The number of draws behind `mdp.initial`.
+
+    Example:
+        >>> import jax, numpy as np, softdp
+        >>> def step(key, cell, action):
+        ...     return cell + 10 * action, jax.random.normal(key), cell == 20
+        >>> model = softdp.from_env(lambda key: 0, step, 2, 0.9, key=jax.random.key(0))
+        >>> print(model.index(np.array([20, 0, 7])), model.exact_steps, model.exact_start)
+        [ 2  0 -1] False True
     """
 
     mdp: MDP
@@ -54,16 +66,17 @@ class Explored:
         return f"Explored({self.mdp}, steps {steps}, start {start})"
 
     def index(self, state: Any) -> Array:
-        """The model's number for a state of the environment. It works under `jit` and `vmap`.
+        """Give the model's number for a state of the environment. It works under `jit` and `vmap`.
 
         Args:
-            state: one state, or many with the same leading `...` axes on every leaf.
+            state: One state, or many with the same leading `...` axes on every leaf.
 
         Returns:
-            `[...]` integers. An unknown state gives −1, as does one that only ends episodes.
+            `[...]` integers. An unknown state gives −1, and so does one that is reached only when
+            an episode ends.
 
         Raises:
-            ValueError: if this has not the structure and the shapes of a state.
+            ValueError: If `state` does not have the structure and the shapes of a state.
         """
         layout = self._encoding.state
         try:
@@ -90,38 +103,36 @@ class Explored:
         return _index(self._encoding, batch, self._table, leaves, fits)
 
     def standard_error(self, alpha: ArrayLike = 0.0, *, policy: ArrayLike | None = None) -> Array:
-        """The standard error that sampling leaves in the start value, `mdp.initial` · V.
+        """Estimate the root-mean-square error that sampling leaves in the start value.
 
-        It is the first-order effect of the variance that the draws showed, so it knows nothing of
-        outcomes that were never drawn. It solves the model, and does not work under `jit`.
+        The start value is the mean of V over `mdp.initial`. The estimate covers the variance of
+        the draws, to first order. For the optimal value it also covers the upward bias that comes
+        from picking the actions whose draws were lucky. It finds that by solving eight resampled
+        models, and errs on the high side unless the actions tie. No estimate can cover an outcome
+        that was never drawn. This does not work under `jit`.
 
         Args:
             alpha: `[...]`, the temperature.
-            policy: as `evaluate` takes it. By default V is the optimal value.
+            policy: A policy as `evaluate` takes it, which was not chosen with this model's draws.
+                By default, the error is that of the optimal value.
 
         Returns:
-            `[...]`, over the batch of the model, `alpha` and `policy`. It is 0 if `exact`.
+            `[...]` errors, over the batch of the model, `alpha` and `policy`. They are 0 if the
+            model is `exact`.
         """
-        mdp, tally = self.mdp, jax.tree.map(np.asarray, self._tally)
+        mdp, tally, best = self.mdp, jax.tree.map(np.asarray, self._tally), None
         if policy is None:
-            solution = solve(mdp, alpha)
-            value, policy = _finite(solution.value), solution.policy
+            best = solve(mdp, alpha)
+            value, policy = best.value, best.policy
         else:
-            value = _finite(evaluate(mdp, policy, alpha).value)
-        start = value if mdp.horizon is None else value[..., 0, :]
-        initial = np.asarray(mdp.initial, float)
-        spread = (initial * (start - (initial * start).sum(-1, keepdims=True)) ** 2).sum(-1)
-        variance = 0 * spread if self.exact_start else spread / (self.start_samples - 1)
+            value = evaluate(mdp, policy, alpha).value
+        spread = variance_of_start(mdp, value)
+        square = 0 * spread if self.exact_start else spread / (self.start_samples - 1)
         if not self.exact_steps:
-            visits = np.asarray(occupancy(mdp, policy), float)
-            if mdp.horizon is None:
-                visits, later = visits[..., None, :, :], value[..., None, :]
-            else:
-                final = np.broadcast_to(_finite(mdp.final_value), start.shape)[..., None, :]
-                later = np.concatenate([value[..., 1:, :], final], -2)
-            later = np.asarray(mdp.discount, float)[..., None, None] * later
-            variance = variance + _variance_of_steps(tally, visits, later) / (self.samples - 1)
-        return jnp.asarray(np.sqrt(variance), mdp.dtype)
+            square = square + variance_of_steps(mdp, tally, value, policy) / (self.samples - 1)
+            if best is not None:
+                square = square + bias_of_optimum(mdp, tally, self.samples, alpha, best) ** 2
+        return jnp.asarray(np.sqrt(square), mdp.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -133,26 +144,3 @@ def _index(encoding: Encoding, batch: tuple, table: Table, leaves: list, fits: l
         words = jax.vmap(words)
     number = table.find(words(leaves).reshape(-1, table.width)).reshape(batch)
     return jnp.where(jnp.array(fits, bool).all(0), number, ABSENT)
-
-
-def _finite(x: Any) -> np.ndarray:
-    """Zero for what is infinite, which a policy of finite value never meets."""
-    return np.nan_to_num(np.asarray(x, float), posinf=0, neginf=0)
-
-
-def _variance_of_steps(tally: Tally, visits: np.ndarray, later: np.ndarray) -> np.ndarray:
-    """The variance of the start value, were each pair drawn once.
-
-    A draw counts by its reward and by `later[..., T, S]`, its successor's discounted value, at
-    each of the `visits[..., T, S, A]` to its pair.
-    """
-    state, action = np.divmod(tally.pair, visits.shape[-1])
-    weight, effect = visits.sum(-3)[..., state, action], np.zeros(())
-    for time in range(visits.shape[-3]):
-        ahead = np.where(tally.successor == ABSENT, 0, later[..., time, :][..., tally.successor])
-        effect = effect + visits[..., time, :, :][..., state, action] * ahead
-    effect = effect + weight * _finite(tally.reward)
-    leads = np.diff(tally.pair, prepend=-1) != 0
-    mean = np.add.reduceat(tally.share * effect, np.flatnonzero(leads), -1)
-    between = (effect - mean[..., np.cumsum(leads) - 1]) ** 2
-    return (tally.share * (between + weight**2 * _finite(tally.variance))).sum(-1)

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from softdp._build.assembly import from_outcomes
 from softdp._build.environments.explorer import Explorer
 from softdp._build.environments.table import ABSENT
 from softdp._core.records import record
+from softdp._model.mdp import MDP
 
 TALLIED = 2**14  # draws at a time, which keeps their sorting in the cache
 
@@ -28,14 +31,21 @@ class Tally:
     reward: Any
     variance: Any
 
+    def model(self, shape: tuple[int, int], discount: ArrayLike, **options: Any) -> MDP:
+        """The model of `shape` (S, A) with these outcomes."""
+        state, action = np.divmod(self.pair, shape[1])
+        outcomes = self.successor, self.share, self.reward, self.successor == ABSENT
+        # The agent acts in every one of these states, so each has its entropy.
+        return from_outcomes(shape, state, action, *outcomes, discount, terminal=None, **options)
 
-def draw_starts(explorer: Explorer, draws: int) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The states that `reset` gave, one batch of their rows, and whether it is certain."""
+
+def draw_starts(explorer: Explorer, draws: int) -> tuple[np.ndarray, bool]:
+    """The states that `reset` gave, and whether it is certain."""
     first, certain = explorer.starts()
     numbers = [explorer.number(first[: 1 if certain else draws])]
     for done in () if certain else range(explorer.size, draws, explorer.size):
         numbers.append(explorer.number(explorer.starts()[0][: draws - done]))
-    return np.concatenate(numbers), first, certain
+    return np.concatenate(numbers), certain
 
 
 def draw_steps(explorer: Explorer, pairs: np.ndarray, samples: int) -> Iterator[Tally]:
