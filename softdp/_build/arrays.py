@@ -29,18 +29,44 @@ def from_arrays(
     actions: ArrayLike | None = None,
     **options: Any,
 ) -> MDP:
-    """A model from the arrays of QuantEcon, pymdptoolbox or a textbook.
+    """Build a model from the arrays of QuantEcon, pymdptoolbox or a textbook.
 
-    Input that is mostly zeros is compressed, and memory then follows the non-zeros.
+    If at most 15% of the entries of `P` are non-zero, only those are stored, and rows of uneven
+    length are not padded to the longest. A fuller `P` is stored dense, which is faster, unless it
+    is a SciPy matrix with no more than 32,768 non-zeros. A traced `P` is always stored dense.
 
     Args:
-        P: with layout "sas", `[S, A, S]`, or a SciPy sparse `[S·A, S]`. With "ass", `[A, S, S]`,
-            a list of A matrices (dense or sparse), or a sparse `[A·S, S]`. With "pairs", `[N, S]`,
-            dense or sparse: one row for each allowed pair `(states[n], actions[n])`.
-        R: per state `[S]`, per pair `[S, A]` (`[N]` with "pairs"), or per transition, like `P`.
-            An ending by `exit_prob` is no transition: it pays only a reward that is the same
-            for every successor.
-        options: further arguments of `MDP`.
+        P: The transition probabilities, arranged as `layout` says.
+        R: The rewards: one for each state, `[S]`, for each pair, `[S, A]` whatever the order of
+            the axes of `P`, or for each transition, shaped like `P`. With `"pairs"`, they are
+            `[N]` or `[N, S]`. The reward of a transition with probability 0 is ignored. An ending
+            by `exit_prob` has no successor, so it pays a reward that is given for each transition
+            only if that is the same for every successor. Otherwise it pays nothing.
+        discount: `[...]`, in [0, 1].
+        layout: With `"sas"`, `P` is `[S, A, S]` or a SciPy sparse `[S·A, S]`. With `"ass"`, it is
+            `[A, S, S]`, a list of A dense or sparse matrices, or a sparse `[A·S, S]`. With
+            `"pairs"`, it is a dense or sparse `[N, S]`, with one row for each allowed pair of a
+            state and an action. Pairs that are not listed are forbidden.
+        states: `[N]`, the state of each row. It is only for `"pairs"`.
+        actions: `[N]`, the action of each row. It is only for `"pairs"`.
+        **options: Further arguments of `MDP`, such as `terminal` or `horizon`.
+
+    Returns:
+        The `MDP`.
+
+    Raises:
+        ValueError: If a shape does not fit the layout, a pair is listed twice, or `MDP` refuses
+            the numbers.
+        TooLargeError: If the model does not fit in memory.
+
+    Example:
+        State 0 has two actions, and state 1 has only one.
+
+        >>> import softdp
+        >>> P, R = [[0.5, 0.5], [0, 1], [0, 1]], [5, 10, -1]
+        >>> pairs = {"states": [0, 0, 1], "actions": [0, 1, 0]}
+        >>> softdp.from_arrays(P, R, 0.95, layout="pairs", **pairs).rewards.tolist()
+        [[5.0, 10.0], [-1.0, -inf]]
     """
     if layout not in ("sas", "ass", "pairs"):
         raise ValueError(f'layout must be "sas", "ass" or "pairs", got {layout!r}')

@@ -28,7 +28,27 @@ Integers = TypeVar("Integers", int, np.ndarray, Array)
 
 
 class TupleSpace:
-    """Numbers the tuples of small integers, with `0 <= t[i] < sizes[i]`, in row-major order."""
+    """A numbering of tuples of small integers, for states that have several parts.
+
+    The order is row-major, so the last part changes fastest. `encode` and `decode` take Python
+    integers or arrays, traced ones too, so the `step` of `from_events` can use them.
+
+    Args:
+        *sizes: How many values each part takes. Part i runs from 0 to `sizes[i] - 1`.
+
+    Attributes:
+        sizes: The sizes, as a tuple.
+        size: The number of tuples, which is their product.
+
+    Raises:
+        ValueError: If a size is not a positive integer, or there are 2³¹ tuples or more.
+
+    Example:
+        >>> import softdp
+        >>> shelf = softdp.TupleSpace(3, 4)
+        >>> print(shelf.size, shelf.encode(2, 1), shelf.decode(9))
+        12 9 (2, 1)
+    """
 
     def __init__(self, *sizes: int) -> None:
         self.sizes = tuple(count("each size", size) for size in sizes)
@@ -37,7 +57,15 @@ class TupleSpace:
             raise ValueError(f"a TupleSpace needs from 1 to 2³¹ − 1 tuples, got sizes {sizes}")
 
     def encode(self, *parts: int | AnyArray) -> int | AnyArray:
-        """The number of a tuple, or −1, which no model accepts, if a part is out of range."""
+        """Give the number of a tuple.
+
+        Args:
+            *parts: One integer, or `[...]` array of integers, for each size.
+
+        Returns:
+            `[...]` numbers. A tuple with a part out of range gives −1, which no model accepts as
+            a successor.
+        """
         number: int | AnyArray = 0
         inside: bool | AnyArray = True
         for part, size in zip(map(wide_integers, parts), self.sizes, strict=True):
@@ -45,7 +73,14 @@ class TupleSpace:
         return (number + 1) * inside - 1
 
     def decode(self, number: Integers) -> tuple[Integers, ...]:
-        """The tuple with this number."""
+        """Give the tuple that has a number.
+
+        Args:
+            number: `[...]` integers, from 0 to `size - 1`.
+
+        Returns:
+            A tuple with one `[...]` part for each size.
+        """
         number = wide_integers(number)
         return tuple(
             number // math.prod(self.sizes[i + 1 :]) % size for i, size in enumerate(self.sizes)
@@ -65,31 +100,63 @@ def from_events(
     mesh: Mesh | None = None,
     **options: Any,
 ) -> MDP:
-    """A model from `step(params, s, a, e) -> (next_state, reward, prob)` on integer scalars.
+    """Build a model from a function of a state, an action and a random event.
 
-    Expected rewards are computed once. If the transitions fit in a table they are kept there, with
-    repeated successors merged, and a large table keeps equal rows once. Otherwise each backup
-    recomputes them in chunks.
+    An event is one of a fixed number of things that chance can do in a step, such as a day's
+    demand. `step` says how likely each event is, where it leads and what it pays. An event of
+    probability 0 is ignored. A reward of −inf forbids the action if its event is possible, or if
+    none of the action's events is.
+
+    **Endings.** `step` may return `done` as a fourth item. Where that is true the episode ends:
+    the reward counts, and `next_state` is ignored. The probabilities of all events, done or not,
+    then sum to 1. Instead of `done`, you may pass `exit_prob`. The probabilities then sum to
+    `1 - exit_prob`, and a step that ends the episode pays the mean reward of the events too.
+    Where `exit_prob` is 1, they either sum to 1, or are all 0 and agree on one reward.
+
+    **Memory.** Expected rewards are computed once. The transitions are kept in a table, with
+    repeated successors merged, if that fits in `max_table_bytes`. Otherwise the model holds an
+    `Operator`, and every backup calls `step` again, for some of the states at a time. A large
+    table whose rows repeat keeps each different row once, although `mdp.transitions` writes it
+    out in full. Under `jit` or a derivative, successors cannot be merged, so a table has one
+    entry for each event, and without a `mesh` it is limited to 256 MiB.
 
     Args:
-        step: a JAX function. `prob` is the chance of event e, given s and a. An event of chance 0
-            is ignored. A reward of −inf forbids the action, if its event is possible or none is.
-            It may return `done` as a fourth item. Where that is true the episode ends: the reward
-            counts, and `next_state` is ignored.
-        params: a pytree of arrays for `step`. Derivatives reach it.
-        max_table_bytes: by default an eighth of the device's memory, or with a `mesh`, a quarter.
-        mesh: if given, the model comes sharded, as from `shard`. Each device evaluates and checks
-            only its own rows, and `TooLargeError` is raised if they exceed `max_table_bytes`.
-        options: further arguments of `MDP`. With `exit_prob`, the chances sum to `1 - exit_prob`,
-            and a step that ends the episode pays the mean reward of the events too. Where
-            `exit_prob` is 1, the chances either sum to 1, or are all 0 beside one reward.
+        step: A JAX function `step(params, s, a, e)` that returns the scalars
+            `(next_state, reward, prob)` or `(next_state, reward, prob, done)`. The state s, the
+            action a and the event e are integer scalars, and `prob` is the chance of e, given s
+            and a. `TupleSpace` helps to number states that have several parts.
+        num_states: S, the number of states.
+        num_actions: A, the number of actions.
+        num_events: The number of events.
+        discount: `[...]`, in [0, 1].
+        params: A pytree of arrays to pass to `step`. Derivatives reach it whether or not the
+            model has a table.
+        max_table_bytes: The largest table to keep. By default it is an eighth of the device's
+            memory. With a `mesh` it is the limit for each device, and by default a quarter.
+        mesh: If given, the model comes split over this `jax.sharding.Mesh`, as from `shard`. Each
+            device evaluates and checks only its own rows.
+        **options: Further arguments of `MDP`, such as `terminal` or `horizon`.
 
     Returns:
-        The model. If `step` returns `done`, its `exit_prob` is the chance of those events.
+        The `MDP`. If `step` returns `done`, its `exit_prob` is the chance of those events.
 
     Raises:
-        ValueError: if `step` gives an invalid outcome for an allowed action, if the chances do not
-            add up, or if `exit_prob` is given although `step` returns `done`.
+        ValueError: If `step` gives an invalid outcome for an allowed action, the probabilities do
+            not add up, `exit_prob` is given although `step` returns `done`, or the processes of
+            a `mesh` were given different models.
+        TooLargeError: If the `[S, A]` arrays do not fit in memory, or if with a `mesh` the table
+            exceeds `max_table_bytes`.
+
+    Example:
+        A shop holds up to two units, may order one for 1, and sells one for 3 if a customer comes.
+
+        >>> import jax.numpy as jnp, softdp
+        >>> def step(chances, stock, order, demand):
+        ...     sold = jnp.minimum(stock, demand)
+        ...     return jnp.minimum(stock - sold + order, 2), 3 * sold - order, chances[demand]
+        >>> shop = softdp.from_events(step, 3, 2, 2, 0.9, params=jnp.array([0.25, 0.75]))
+        >>> shop.rewards.tolist()
+        [[0.0, -1.0], [2.25, 1.25], [2.25, 1.25]]
     """
     sizes = zip(("states", "actions", "events"), (num_states, num_actions, num_events), strict=True)
     model = Events(step, *(count(f"num_{name}", size) for name, size in sizes))

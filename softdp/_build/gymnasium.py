@@ -15,17 +15,40 @@ from softdp._model.mdp import MDP
 def from_gymnasium(
     env: Any, discount: ArrayLike, *, time_limit: bool = False, **options: Any
 ) -> MDP:
-    """The model of a Gymnasium environment that publishes its table `P`.
+    """Build the model of a Gymnasium environment that publishes its transition table, `P`.
 
-    Ending belongs to the transition, through `exit_prob`; a state whose every action ends with no
-    reward is terminal. Taxi's advisory action mask is not part of `P`, and is not applied.
+    FrozenLake, CliffWalking and Taxi do so. The chance that a step ends the episode becomes
+    `exit_prob`, and a state whose every action ends it with no reward is terminal. The start
+    distribution is the environment's own, if it publishes one. Taxi's action mask is only advice,
+    so it is not applied.
+
     States and actions are numbered from 0. If a `Discrete` space starts elsewhere, its own numbers
-    become the names.
+    become the model's names. The transitions are stored as `from_arrays` stores them.
 
     Args:
-        env: an environment or its id. Wrappers that could change it are refused.
-        time_limit: take the environment's `max_episode_steps` as the horizon.
-        options: further arguments of `MDP`, except `exit_prob`, which the environment sets.
+        env: An environment or its id. Wrappers that only check, record, render or limit the time
+            are accepted. Any other could change what happens, so it is refused; to ignore it,
+            pass `env.unwrapped`.
+        discount: `[...]`, in [0, 1].
+        time_limit: If True, the environment's `max_episode_steps` becomes the horizon. By default
+            the model has no time limit, just as an agent that bootstraps on truncation has none.
+        **options: Further arguments of `MDP`, except `exit_prob`, which the environment sets.
+
+    Returns:
+        The `MDP`.
+
+    Raises:
+        ImportError: If Gymnasium is not installed.
+        ValueError: If the environment has no table, a space that is not `Discrete`, or a wrapper
+            or an option that the table does not show.
+
+    Example:
+        >>> import softdp
+        >>> lake = softdp.from_gymnasium("FrozenLake-v1", 0.99, time_limit=True)
+        >>> print(lake.num_states, lake.num_actions, lake.horizon)
+        16 4 100
+        >>> lake.terminal.nonzero()[0].tolist()  # the holes and the goal
+        [5, 7, 11, 12, 15]
     """
     try:
         import gymnasium

@@ -14,13 +14,31 @@ from softdp._transitions.sparse import Sparse, weighted_rows
 
 
 def post_decision(index: ArrayLike, rows: ArrayLike | Sparse) -> Operator:
-    """Transitions in which many pairs share a row: (s, a) leads to the row `index[s, a]`.
+    """Build transitions in which many pairs of a state and an action share a row.
 
-    A backup takes one pass over the M rows and one look-up per pair.
+    The action leads for certain to one of M post-decision states, such as the stock after an
+    order, and chance acts from there. A backup then takes one pass over the M rows and one look-up
+    for each pair.
 
     Args:
-        index: `[S, A]` integers in [0, M), the post-decision state.
-        rows: `[M, S]` probabilities, or `Sparse(next_states[M, K], probs[M, K])`.
+        index: `[S, A]` integers from 0 to M − 1, the post-decision state of each pair.
+        rows: `[M, S]`, the probabilities of the next state from each post-decision state. It may
+            also be `Sparse(next_states, probs)`, with two `[M, K]` arrays.
+
+    Returns:
+        An `Operator`, to pass to `MDP` as its transitions.
+
+    Raises:
+        ValueError: If the shapes disagree, or an index or a probability is out of range.
+
+    Example:
+        The stock is 0 or 1. Action 1 fills it up, and then a unit sells with a chance of 3/4.
+
+        >>> import softdp
+        >>> transitions = softdp.post_decision([[0, 1], [1, 1]], [[1, 0], [0.75, 0.25]])
+        >>> mdp = softdp.MDP(transitions, [[0, 0], [0, 0]], 0.5)
+        >>> softdp.q_values(mdp, [0, 8]).tolist()
+        [[0.0, 1.0], [1.0, 1.0]]
     """
     checks = Checks()
     index = _integers("index", index, 2)
@@ -38,14 +56,32 @@ def post_decision(index: ArrayLike, rows: ArrayLike | Sparse) -> Operator:
 
 
 def with_exogenous(moves: ArrayLike | Sparse, chain: ArrayLike) -> Operator:
-    """Transitions of a controlled state x beside an independent Markov chain y.
+    """Build the transitions of a controlled state x beside an independent Markov chain y.
 
-    The state is s = x·Y + y. The action sets the next x, and then y moves by `chain`.
+    If x takes X values and y takes Y, the model's state is s = x·Y + y. The action sets the next
+    x, and y moves by `chain` whatever the action is. A backup applies the chain once for each x,
+    and not once for each action.
 
     Args:
-        moves: `[X, Y, A]` integers, the next x. If that is random,
-            `Sparse(next_states[X, Y, A, K], probs[X, Y, A, K])`.
-        chain: `[Y, Y]` probabilities.
+        moves: `[X, Y, A]` integers, the next x. If that is random, pass
+            `Sparse(next_states, probs)`, with two `[X, Y, A, K]` arrays.
+        chain: `[Y, Y]`, the probabilities of the next y. Each row sums to 1.
+
+    Returns:
+        An `Operator` over X·Y states, to pass to `MDP` as its transitions.
+
+    Raises:
+        ValueError: If the shapes disagree, or a move or a probability is out of range.
+
+    Example:
+        Action a sets x to a, while y stays as it is with a chance of 3/4.
+
+        >>> import numpy as np, softdp
+        >>> moves = np.broadcast_to([0, 1], (2, 2, 2))
+        >>> transitions = softdp.with_exogenous(moves, [[0.75, 0.25], [0.25, 0.75]])
+        >>> mdp = softdp.MDP(transitions, np.zeros((4, 2)), 0.5)
+        >>> softdp.q_values(mdp, [0, 0, 0, 8]).tolist()
+        [[0.0, 1.0], [0.0, 3.0], [0.0, 1.0], [0.0, 3.0]]
     """
     checks = Checks()
     chain = _probabilities(checks, "chain", chain)

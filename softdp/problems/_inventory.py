@@ -37,12 +37,34 @@ def inventory(
     waste_cost: ArrayLike = 7.0,
     max_order: int = 10,
 ) -> MDP:
-    """Order a perishable good (De Moor, Gijsbrechts and Boute, 2022).
+    """Build the problem of ordering a perishable good (De Moor, Gijsbrechts and Boute, 2022).
 
-    The state lists the `lead_time - 1` orders in transit, newest first, and then the stock of each
-    age, freshest first; `TupleSpace` numbers them. Demand is a rounded Gamma(4, 1) variable, met
-    from the freshest ("lifo") or the oldest ("fifo") stock. A unit costs 3 to order, 5 if it is
-    short, 1 to keep and `waste_cost` if it expires.
+    The action is the number of units to order. The state lists the `lead_time - 1` orders in
+    transit, newest first, and then the stock of each age, freshest first, numbered as by
+    `TupleSpace`. Demand is a rounded Gamma(4, 1) variable. A unit costs 3 to order, 5 if it is
+    short and 1 to keep for a step.
+
+    Args:
+        life: The number of steps for which a unit can be sold.
+        lead_time: The number of steps that an order takes to arrive.
+        discount: `[...]`, in [0, 1].
+        issue: `"lifo"` meets demand from the freshest stock, and `"fifo"` from the oldest.
+        waste_cost: What a unit costs if it expires.
+        max_order: The largest order.
+
+    Returns:
+        An `MDP` with `(max_order + 1) ** (life + lead_time - 1)` states. Its transitions are an
+        `Operator`.
+
+    Raises:
+        TooLargeError: If the model does not fit in memory.
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.problems.inventory(life=2, max_order=10)
+        >>> empty = softdp.TupleSpace(11, 11).encode(0, 0)
+        >>> print(mdp.num_states, f"{mdp.rewards[empty, 2]:.1f}")  # 2 ordered, and 4 short
+        121 -26.0
     """
     from scipy import sparse, special
 

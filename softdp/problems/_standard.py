@@ -48,9 +48,26 @@ def _room_for(*shape: int) -> None:
 def garnet(
     key: Array, states: int = 100, actions: int = 4, branching: int = 3, discount: ArrayLike = 0.99
 ) -> MDP:
-    """A random model: `branching` uniform successors a pair, and rewards uniform on [0, 1).
+    """Draw a random model, of the kind that is known as a Garnet problem.
 
-    Use `jax.vmap` over keys for a batch.
+    Each pair of a state and an action has `branching` successors, drawn uniformly and with
+    replacement. Their probabilities are uniform on the simplex, and rewards are uniform on [0, 1).
+
+    Args:
+        key: A PRNG key. Use `jax.vmap` over keys for a batch of models.
+        states: The number of states.
+        actions: The number of actions.
+        branching: The number of successors of each pair.
+        discount: `[...]`, in [0, 1].
+
+    Returns:
+        An `MDP` with `Sparse` transitions.
+
+    Example:
+        >>> import jax, softdp
+        >>> mdp = softdp.problems.garnet(jax.random.key(0), states=3, actions=2, branching=2)
+        >>> mdp.transitions.next_states.shape
+        (3, 2, 2)
     """
     shape = count("states", states), count("actions", actions), count("branching", branching)
     _room_for(*shape)
@@ -70,18 +87,33 @@ def gridworld(
     rewards: Mapping[str, ArrayLike] | None = None,
     terminals: str = "GHX",
 ) -> MDP:
-    """A walk on a text map. The state is row · width + column; the moves are up, right, down, left.
+    """Build a walk on a map that is given as text.
 
-    `#` is a wall, `S` a start, `.`, `F` and a space are floor. Walking into a wall or off the map
-    stays put. Walls are terminal states that cannot be reached.
+    The state is row · width + column, and the actions are up, right, down and left. On the map,
+    `#` is a wall and `S` is a start, while `.`, `F` and a space are floor. A move into a wall or
+    off the map stays put. Walls are terminal states that cannot be reached.
 
     Args:
-        layout: the rows, as a list or as lines. Blank lines and common indentation are dropped.
-        slip: the chance of going to one side or the other instead.
-        step_reward: paid for every move.
-        rewards: paid in addition on entering a cell, by its character. By default, the goal `G`
-            pays 0, the hole `H` 0, and the trap `X` −100.
-        terminals: the characters that end the episode.
+        layout: The rows of the map, as a list or as lines of one string. Blank lines and common
+            indentation are dropped. The default is an 11 × 11 map of four rooms with some traps.
+        discount: `[...]`, in [0, 1].
+        slip: The chance of going sideways instead, split evenly between the two sides.
+        step_reward: The reward for every move.
+        rewards: What entering a cell pays in addition, by the cell's character. By default, the
+            goal `G` and the hole `H` pay 0, and the trap `X` pays −100.
+        terminals: The characters of the cells that end the episode.
+
+    Returns:
+        An `MDP` that starts in one of the `S` cells, or in any non-terminal cell if there is none.
+
+    Raises:
+        ValueError: If the rows differ in length, or the map has a character without a meaning.
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.problems.gridworld(["S.G", ".X."], rewards={"G": 10})
+        >>> dict(zip(mdp.action_names, mdp.rewards[1].tolist()))
+        {'up': -1.0, 'right': 9.0, 'down': -101.0, 'left': -1.0}
     """
     cells = grid_cells(layout)
     paid = {"X": TRAP_REWARD, **(rewards or {})}
@@ -140,9 +172,28 @@ def forest(
     mature: ArrayLike = 4.0,
     timber: ArrayLike = 2.0,
 ) -> MDP:
-    """Wait or cut a forest that may burn down; pymdptoolbox's example.
+    """Build pymdptoolbox's example of a forest that may burn down.
 
-    Waiting pays `mature` at the greatest age. Cutting pays `timber` there, 0 at age 0, else 1.
+    The state is the forest's age. Action 0 waits, so that the forest grows older unless a fire
+    sends it back to age 0. Action 1 cuts it, which also leads to age 0. Cutting pays nothing at
+    age 0, `timber` at the greatest age, and 1 in between.
+
+    Args:
+        states: The number of ages, at least 2.
+        discount: `[...]`, in [0, 1].
+        fire: The chance of a fire in one step.
+        mature: The reward for waiting at the greatest age. At other ages, waiting pays nothing.
+        timber: The reward for cutting at the greatest age.
+
+    Returns:
+        An `MDP` with the actions "wait" and "cut".
+
+    Example:
+        >>> import softdp
+        >>> for fire in (0.1, 0.8):
+        ...     print(softdp.solve(softdp.problems.forest(fire=fire)).action)
+        [0 0 0]
+        [0 1 0]
     """
     states = count("states", states, 2)
     _room_for(states, 2, 2)
@@ -165,10 +216,27 @@ def replacement(
     wear: ArrayLike = 0.2,
     increments: ArrayLike = (0.39, 0.6, 0.01),
 ) -> MDP:
-    """Keep a wearing machine, for `wear` · age/states a step, or replace it, for `cost`.
+    """Build the problem of when to replace a machine that wears out.
 
-    The age then grows by j with chance `increments[j]`, from 0 after a replacement. At α = 1 this
-    is Rust's bus engine model.
+    The state is the machine's age. Action 0 keeps it, and action 1 replaces it with one of age 0.
+    After either, the age grows by a random amount, up to the last state. At α = 1 this is Rust's
+    model of bus engines.
+
+    Args:
+        states: The number of ages.
+        discount: `[...]`, in [0, 1].
+        cost: What a replacement costs.
+        wear: Keeping the machine for one step costs `wear * age / states`.
+        increments: `[J]`, the chances that the age grows by 0, 1, 2 and so on.
+
+    Returns:
+        An `MDP` with the actions "keep" and "replace".
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.problems.replacement(3, 0.9, cost=4, wear=6, increments=[0.5, 0.5])
+        >>> [mdp.action_names[action] for action in softdp.solve(mdp).action]
+        ['keep', 'keep', 'replace']
     """
     states, increments = count("states", states), as_array("increments", increments)
     _room_for(states, 2, len(increments))
@@ -189,10 +257,30 @@ def savings(
     interest: ArrayLike = 0.01,
     structured: bool = False,
 ) -> MDP:
-    """A household with log utility picks its next assets, from 0 to 12, under persistent income.
+    """Build the problem of a household that saves out of a persistent income.
 
-    The state is assets · incomes + income. Log income lies in [−0.6, 0.6] and has shocks of
-    standard deviation 0.1. `structured` gives an `Operator`, which is smaller and faster.
+    The household has log utility, and its action picks its next assets from an even grid between
+    0 and 12. A choice that leaves nothing to consume is forbidden. Log income lies on an even grid
+    between −0.6 and 0.6, and has shocks with a standard deviation of 0.1. With the i-th level of
+    assets and the j-th of income, the state is `i * incomes + j`.
+
+    Args:
+        assets: The number of levels of assets, which is also the number of actions.
+        incomes: The number of levels of income.
+        discount: `[...]`, in [0, 1].
+        persistence: The share of log income that carries over to the next step.
+        interest: The rate of interest on assets.
+        structured: If True, the transitions come from `with_exogenous`, which is smaller and
+            faster than a `Sparse` table, but cannot be saved or sharded.
+
+    Returns:
+        An `MDP` with `assets * incomes` states.
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.problems.savings(assets=25, incomes=3, structured=True)
+        >>> print(mdp.num_states, mdp.action_mask[:3].sum(1))  # the choices without any assets
+        75 [2 2 4]
     """
     assets, incomes = count("assets", assets), count("incomes", incomes)
     shape = (assets, incomes, assets)
@@ -216,7 +304,26 @@ def savings(
 
 
 def gambler(goal: int = 100, discount: ArrayLike = 1.0, *, win: ArrayLike = 0.4) -> MDP:
-    """Bet on coin flips until the capital is 0, or `goal`, which pays 1. Action a stakes a + 1."""
+    """Build the problem of a gambler who bets on coin flips until ruin or a goal.
+
+    The state is the capital. Action a stakes a + 1, which may be neither more than the capital nor
+    more than is needed to reach the goal. Reaching it pays 1, so without discounting, a state's
+    value is the chance of getting there.
+
+    Args:
+        goal: The capital at which the gambler stops, at least 2.
+        discount: `[...]`, in [0, 1].
+        win: The chance of winning a flip.
+
+    Returns:
+        An `MDP` with `goal + 1` states, of which 0 and `goal` are terminal.
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.problems.gambler(goal=4, win=0.25)
+        >>> mdp.rewards[1:4].tolist()  # for a capital of 1 to 3, and a stake of 1 or 2
+        [[0.0, -inf], [0.0, 0.25], [0.25, -inf]]
+    """
     goal, win = count("goal", goal, 2), number("win", win)
     _room_for(goal + 1, goal // 2, 2)
     capital, stake = np.arange(goal + 1)[:, None], np.arange(1, goal // 2 + 1)
