@@ -11,7 +11,7 @@ from softdp._build.gymnasium import from_gymnasium
 from softdp._core.checks import count
 from softdp._model.mdp import MDP
 
-DISCOUNT = 0.99  # for tables and Gymnasium, which have none of their own
+DISCOUNT = 0.99  # for Gymnasium, and for tables that have none of their own
 PROBLEMS = problems.__all__
 NO_TIME_LIMIT = -1  # as `gymnasium.make` spells it
 
@@ -28,15 +28,15 @@ def build(name: str, discount: float | None, /, **settings: Any) -> MDP:
         return _problem(name, discount, settings)
     if path.suffix.lower() == ".map":
         return _problem("gridworld", discount, _with_map(path, settings))
-    or_default = DISCOUNT if discount is None else discount
     if not (path.suffix or path.is_file()):
+        or_default = DISCOUNT if discount is None else discount
         limited = settings.get("max_episode_steps") not in (None, NO_TIME_LIMIT)
         return from_gymnasium(_environment(name, settings), or_default, time_limit=limited)
     if settings:
         raise ValueError(f"a file takes no arguments, got {', '.join(settings)}")
-    from softdp._io import load  # pandas is slow to import, so not for --help
+    from softdp._io import load_with_default  # pandas is slow to import, so not for --help
 
-    return load(path, discount if path.suffix.lower() == ".npz" else or_default)
+    return load_with_default(path, discount, DISCOUNT)
 
 
 def picture(name: str, settings: dict[str, Any]) -> dict[str, Any]:

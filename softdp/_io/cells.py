@@ -86,7 +86,7 @@ def decimal_mark(columns: list[pd.Series], separator: str) -> str:
 
 
 def numbers(cells: pd.Series, mark: str) -> np.ndarray:
-    """Finite numbers, which may be fractions or percentages and may have thousands marks."""
+    """Numbers, which may be fractions, percentages or −inf, and may have thousands marks."""
     thousands = re.compile(rf"[+-]?[1-9]\d{{0,2}}([^\w{mark}/+-]\d{{3}})+(?!\d)")
 
     def number(text: str) -> float:
@@ -104,5 +104,5 @@ def numbers(cells: pd.Series, mark: str) -> np.ndarray:
             return np.nan
 
     values = mapped(cells, number).astype(float)
-    refuse(cells, ~np.isfinite(values), "it must be a finite number")
+    refuse(cells, ~(values < np.inf), "it must be a finite number")
     return values.to_numpy()

@@ -13,14 +13,28 @@ from softdp._io import cells
 NAMES = ("state", "action", "next_state")
 NUMBERS = ("probability", "reward")
 REQUIRED = (*NAMES, *NUMBERS)
-COLUMNS = (*REQUIRED, "done")
-ALIASES = {"nextstate": "next_state", "prob": "probability", "terminated": "done"}
+OUTCOME = (*REQUIRED, "done")
+SETTINGS = ("discount", "initial")  # numbers that belong to the model or a state, not to one row
+COLUMNS = (*OUTCOME, *SETTINGS)
+ALIASES = {
+    "nextstate": "next_state",
+    "prob": "probability",
+    **dict.fromkeys(("terminated", "isdone"), "done"),
+    **dict.fromkeys(("gamma", "γ", "discountfactor"), "discount"),
+}
 BYTE_ORDER_MARK = "\ufeff"
 
 # A spreadsheet that did not know the separator holds each line in one cell, and saves it so.
 _QUOTED_LINE = re.compile(r'\s*"((?:[^"]|"")*)"[,;\s]*')
 _COMMENT = re.compile(r"(?!#[A-Z/0]+[!?]|#N/A)(#|//|%)+\s*")  # but no error, such as #REF!
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?\b|sum\b", re.IGNORECASE)
+# Titles, as `_column` spells them, of numbers that would change the model if they were read.
+_MEANINGFUL = re.compile(
+    r".*(terminal|terminat|absorbing|discount|gamma).*|(is|episode)?(done|end|ends|ended|final)"
+    r"|(is)?(start|init|initial)(state|prob|probability|dist|distribution)?"
+    r"|exit(prob|probability)?|(action)?(weights?|mask)|allowed|forbidden"
+    r"|beta|β|costs?|horizon|finalvalue"
+)
 
 
 class Table(NamedTuple):
@@ -83,10 +97,7 @@ def read_table(path: Path) -> Table:
                     column, column != "", f"it has no header. Is there a stray {separator!r}"
                 )
         elif (column != "").any():
-            if "done" not in names.values and column.str.lower().isin(cells.FLAGS).all():
-                raise ValueError(
-                    f"row {start + 1}: name the column {titles[place]!r} done, or drop it"
-                )
+            _refuse_part_of_model(column, "done" in known, start + 1)
             warnings.warn(f"{path}: the column {titles[place]!r} is ignored", stacklevel=4)
     if _has_saved_form(text, known, separator):  # whose names may end in an invisible character
         exact = exact.loc[known.index, list(titled)].rename(columns=titled)
@@ -97,6 +108,17 @@ def read_table(path: Path) -> Table:
 def _column(title: str) -> str:
     name = re.sub(r"[\W_]", "", title).lower()
     return ALIASES.get(name, name)
+
+
+def _refuse_part_of_model(column: pd.Series, has_done: bool, row: int) -> None:
+    """Refuse an unknown column, unless the model is evidently complete without it."""
+    if not has_done and column.str.lower().isin(cells.FLAGS).all():
+        raise ValueError(f"row {row}: name the column {column.name!r} done, or drop it")
+    if _MEANINGFUL.fullmatch(_column(str(column.name))):
+        raise ValueError(
+            f"row {row}: the column {column.name!r} looks like a part of the model, but a table "
+            f"holds only {', '.join(COLUMNS)}. Rename it or drop it, or use an .npz file."
+        )
 
 
 def _header(lines: list[str]) -> tuple[int, str]:
@@ -124,11 +146,12 @@ def _unquoted(line: str) -> str:
 
 def _has_saved_form(text: str, frame: pd.DataFrame, separator: str) -> bool:
     """Spreadsheets and people write 1 where `save` writes 1.0, and few write its first line."""
+    header = separator.join(name for name in COLUMNS if name in OUTCOME or name in frame)
     return bool(
-        text.startswith(f"{BYTE_ORDER_MARK}{separator.join(COLUMNS)}\n")
+        text.startswith(f"{BYTE_ORDER_MARK}{header}\n")
         and frame["done"].isin(["0", "1"]).all()
         and ((frame["done"] == "1") == (frame["next_state"] == "")).all()
-        and all(frame[name].drop_duplicates().str.contains("[.e]").all() for name in NUMBERS)
+        and all(frame[name].drop_duplicates().str.contains("[.e]|inf").all() for name in NUMBERS)
     )
 
 

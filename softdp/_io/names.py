@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,9 @@ PLACEHOLDERS = frozenset(
 ) | {dash * length for dash in "-–—−" for length in (1, 2, 3)}
 
 _UNSEEN = re.compile(f"[{cells.INVISIBLE}\ufe00-\ufe0f]")  # with the variation selectors
+_INNER_LETTER = re.compile(r"(?<=[^\W\d_])[a-z](?=[a-z])")
+# Short words are often one letter from another, as "won" is from "worn" and "lost" from "last".
+SHORTEST_SLIP, SHORTEST_CHANGE = 4, 6  # characters: for any slip, and for a changed letter
 
 
 def without_placeholders(frame: pd.DataFrame, done: np.ndarray) -> pd.Series:
@@ -62,6 +66,30 @@ def twins(first: str, first_row: int, second: str, second_row: int) -> str:
     return f"{first!r} (row {first_row}) and {second!r} (row {second_row}) differ {how}"
 
 
+def _slips(suspects: pd.Series, known: pd.Series) -> Iterator[tuple[int, int]]:
+    """The rows of each suspect and known name that differ by a slip of the keys inside a word.
+
+    A letter is then added, dropped, changed or moved. If two known names are as close, as the
+    positions of a game are, closeness means nothing and there are no slips.
+    """
+
+    def shortened(name: str) -> set[str]:
+        return {name, *(name[: x.start()] + name[x.end() :] for x in _INNER_LETTER.finditer(name))}
+
+    suspects = suspects[suspects.str.len() >= SHORTEST_SLIP]
+    if suspects.empty:
+        return
+    rows: dict[str, int] = {}
+    for row, name in known.items():
+        if any(rows.setdefault(form, row) != row for form in shortened(name)):
+            return
+    for row, name in suspects.items():
+        for other in sorted({rows[form] for form in shortened(name) if form in rows}):
+            changed = len(name) == len(known[other]) and sorted(name) != sorted(known[other])
+            if not changed or len(name) >= SHORTEST_CHANGE:
+                yield row, other
+
+
 def dead_ends(frame: pd.DataFrame, done: np.ndarray) -> pd.Series:
     """The states that an episode can go on to, but that have no rows."""
     return frame["next_state"][~done & ~frame["next_state"].isin(frame["state"])].drop_duplicates()
@@ -70,13 +98,21 @@ def dead_ends(frame: pd.DataFrame, done: np.ndarray) -> pd.Series:
 def check_dead_ends(frame: pd.DataFrame, done: np.ndarray) -> None:
     """A state without rows is terminal, but it could be a misspelling."""
     ends, states = dead_ends(frame, done), frame["state"].drop_duplicates()
+    slip: tuple[int, int] | None
     if ends.empty:
         return
     if (alike := folded(ends).isin(keys := folded(states))).any():
         row = alike.idxmax()
-        other = (keys == folded(ends)[row]).idxmax()
-        cause = twins(ends[row], row, states[other], other)
-        cells.refuse(ends, alike, f"that has no rows, and {cause}")
+        slip = row, (keys == folded(ends)[row]).idxmax()
+    else:
+        slip = next(_slips(ends[~ends.isin(frame["next_state"][done])], states), None)
+    if slip is not None:
+        row, other = slip
+        raise ValueError(
+            f"row {row}: next_state is {ends[row]!r}; that has no rows, and "
+            f"{twins(ends[row], row, states[other], other)}. Spell them alike, or mark the row as "
+            "done if the episode ends there."
+        )
     listed = ", ".join(f"{name!r} (row {row})" for row, name in ends[:5].items())
     warnings.warn(
         f"states without rows are taken as terminal: {listed}{', ...' * (len(ends) > 5)}. "
@@ -88,20 +124,24 @@ def check_dead_ends(frame: pd.DataFrame, done: np.ndarray) -> None:
 def check_split_states(frame: pd.DataFrame) -> None:
     """Refuse a state that nothing leads to, and whose rows fill the gaps of one spelled alike."""
     states = frame["state"].drop_duplicates()
-    keys = folded(states)
+    keys, reached = folded(states), states.isin(frame["next_state"])
     alike = states[keys.duplicated(keep=False)]
-    if alike.empty:
+    pairs = [
+        (row, other)
+        for _, group in alike.groupby(keys)
+        for row in group.index[~reached[group.index]]
+        for other in group.index.drop(row)
+    ]
+    pairs += _slips(states[~reached], states[reached])
+    if not pairs:
         return
-    actions = frame[frame["state"].isin(alike)].groupby("state")["action"].agg(set)
-    reached = set(frame["next_state"].unique())
-    for _, group in alike.groupby(keys):
-        for row, name in group[~group.isin(reached)].items():
-            for other_row, other in group.drop(row).items():
-                if actions[name].isdisjoint(actions[other]):
-                    raise ValueError(
-                        f"the states {twins(name, row, other, other_row)}, and no row leads to "
-                        f"{name!r}. Spell them alike, or rename one if they are two states."
-                    )
+    actions = frame.groupby("state")["action"].agg(set)
+    for row, other in pairs:
+        if actions[states[row]].isdisjoint(actions[states[other]]):
+            raise ValueError(
+                f"the states {twins(states[row], row, states[other], other)}, and no row leads to "
+                f"{states[row]!r}. Spell them alike, or rename one if they are two states."
+            )
 
 
 def check_spelling(kind: str, *columns: pd.Series) -> None:

@@ -1,6 +1,6 @@
 """This format keeps a model as a table with one row for each outcome, p(s', r, done | s, a)."""
 
-import warnings
+from decimal import Decimal
 from pathlib import Path
 
 import jax
@@ -12,7 +12,7 @@ from softdp._build.assembly import from_outcomes
 from softdp._core.checks import row_tolerance
 from softdp._core.memory import require_memory
 from softdp._io import cells, names
-from softdp._io.layout import COLUMNS, NAMES, NUMBERS, read_table
+from softdp._io.layout import NAMES, NUMBERS, OUTCOME, SETTINGS, read_table
 from softdp._model.mdp import MDP, arrays_of
 
 MEMORY_PER_BYTE = 30  # of the file, once every cell is a Python string
@@ -21,7 +21,8 @@ MOST_PROBABILITY = 1 + 1e-6  # a spreadsheet's formula may round to just above 1
 LISTED_ROWS = 8  # in a message
 
 
-def read(path: Path, discount: ArrayLike | None) -> MDP:
+def read(path: Path, discount: ArrayLike | None, default: float | None = None) -> MDP:
+    """The model with the discount that is given, or else the table's own, or else the default."""
     require_memory(path.stat().st_size * MEMORY_PER_BYTE, "reading this table", "Use an .npz file.")
     frame, separator, as_saved = read_table(path)
     done = cells.flags(frame["done"]) if "done" in frame else np.zeros(len(frame), bool)
@@ -30,12 +31,12 @@ def read(path: Path, discount: ArrayLike | None) -> MDP:
         frame[name] = cells.mapped(frame[name], cells.unescape)
         missing = (frame[name] == "") & (~done | (name != "next_state"))
         cells.refuse(frame[name], missing, "every row needs one")
-    mark = cells.decimal_mark([frame[name] for name in NUMBERS], separator)
-    prob, reward = (cells.numbers(frame[name], mark) for name in NUMBERS)
-    cells.refuse(
-        frame["probability"],
-        pd.Series((prob < 0) | (prob > MOST_PROBABILITY), frame.index),
-        "it must be from 0 to 1",
+    mark = cells.decimal_mark(
+        [frame[name] for name in (*NUMBERS, *SETTINGS) if name in frame], separator
+    )
+    prob, reward = (
+        _shares(frame["probability"], mark).to_numpy(),
+        cells.numbers(frame["reward"], mark),
     )
     # A saved model may have names that only look alike, so those of an intact one are exact.
     if not (as_saved and _incomplete(frame, prob).empty and names.dead_ends(frame, done).empty):
@@ -45,8 +46,9 @@ def read(path: Path, discount: ArrayLike | None) -> MDP:
         names.check_dead_ends(frame, done)
     names.check_spelling("state", frame["state"], frame["next_state"])
     names.check_spelling("action", frame["action"])
-    if discount is None:
-        raise ValueError("it has no discount; pass one")
+    choices = discount, _discount(frame, mark), default
+    if (discount := next((x for x in choices if x is not None), None)) is None:
+        raise ValueError("it has no discount; pass one, or add a discount column")
     states = names.ordered(frame["state"], frame["next_state"])
     actions = names.ordered(frame["action"])
     what = f"a model of {len(states):,} states and {len(actions):,} actions"
@@ -64,7 +66,41 @@ def read(path: Path, discount: ArrayLike | None) -> MDP:
         discount,
         state_names=states,
         action_names=actions,
+        initial=_initial(frame, mark, states),
     )
+
+
+def _shares(column: pd.Series, mark: str) -> pd.Series:
+    """The numbers of a column that must lie from 0 to 1."""
+    values = pd.Series(cells.numbers(column, mark), column.index)
+    cells.refuse(column, (values < 0) | (values > MOST_PROBABILITY), "it must be from 0 to 1")
+    return values
+
+
+def _filled(frame: pd.DataFrame, name: str) -> pd.Series | None:
+    """The cells of an optional column that are not empty, if there are any."""
+    if name not in frame or not (filled := frame[name] != "").any():
+        return None
+    return frame[name][filled]
+
+
+def _discount(frame: pd.DataFrame, mark: str) -> float | None:
+    if (column := _filled(frame, "discount")) is None:
+        return None
+    values = _shares(column, mark)
+    problem = f"row {column.index[0]} has {column.iloc[0]!r}, and a table has one discount"
+    cells.refuse(column, values != values.iloc[0], problem + ". Use done to end an episode")
+    return float(values.iloc[0])
+
+
+def _initial(frame: pd.DataFrame, mark: str, states: pd.Index) -> np.ndarray | None:
+    if (column := _filled(frame, "initial")) is None:
+        return None
+    values = _shares(column, mark)
+    by_state = values.groupby(frame["state"][column.index])
+    problem = "an earlier row gives this state another chance of being the start"
+    cells.refuse(column, values != by_state.transform("first"), problem)
+    return by_state.first().reindex(states, fill_value=0.0).to_numpy()
 
 
 def _incomplete(frame: pd.DataFrame, prob: np.ndarray) -> pd.DataFrame:
@@ -117,11 +153,15 @@ def write(path: Path, mdp: MDP) -> None:
     for name in (*states, *actions):
         if not name or name != name.rstrip() or "\r" in name or "\0" in name:
             raise ValueError(f"a table cannot hold the name {name!r}; use .npz")
-    if model.initial is not None:
-        warnings.warn("a table leaves out the start distribution; .npz keeps it", stacklevel=5)
     kernel = model.kernel if model.kernel.entries else model.kernel.tabulated()
     pair, successor, prob = jax.tree.map(np.asarray, kernel).entries()
     exits, rewards = (np.asarray(x, float).ravel() for x in (mdp.exit_prob, mdp.rewards))
+    idle = ((rewards == -np.inf) | ((exits == 1) & (rewards == 0))).reshape(len(states), -1)
+    if (mistaken := idle.all(1) & ~np.asarray(mdp.terminal)).any():
+        raise ValueError(
+            f"a table cannot tell the state {states[mistaken.argmax()]!r}, whose every action ends "
+            "the episode without a reward, from a terminal one; mark it as terminal, or use .npz"
+        )
     onward = {
         "pair": pair,
         "next_state": states[successor],
@@ -131,7 +171,23 @@ def write(path: Path, mdp: MDP) -> None:
     frame = pd.concat([pd.DataFrame(onward).assign(done=0), pd.DataFrame(ending).assign(done=1)])
     frame = frame[(frame["probability"] > 0) & (rewards[frame["pair"]] > -np.inf)]
     frame = frame.sort_values("pair", kind="stable")
+    if not np.array_equal(names.ordered(pd.Series(actions[frame["pair"] % len(actions)])), actions):
+        # Rows for the forbidden actions of the first state put every action in its place.
+        forbidden = np.flatnonzero(rewards[: len(actions)] == -np.inf)
+        listed = pd.DataFrame({"pair": forbidden, "next_state": "", "probability": 1.0, "done": 1})
+        frame = pd.concat([frame, listed]).sort_values("pair", kind="stable")
     frame["probability"] /= frame.groupby("pair")["probability"].transform("sum").to_numpy()
     state, action = np.divmod(frame["pair"].to_numpy(), len(actions))
     frame = frame.assign(state=states[state], action=actions[action], reward=rewards[frame["pair"]])
-    cells.write_table(path, frame[list(COLUMNS)])
+    frame = frame[list(OUTCOME)].assign(discount=_written_discount(mdp))
+    if model.initial is not None:
+        frame["initial"] = np.asarray(mdp.initial, float)[state]
+    cells.write_table(path, frame)
+
+
+def _written_discount(mdp: MDP) -> float:
+    """γ in few digits. Near 1, they come from 1 − γ, which keeps those that a float32 γ loses."""
+    model = arrays_of(mdp)
+    discount, rest = (str(np.asarray(x)) for x in (model.discount, model.one_minus_discount))
+    lost_digits = mdp.dtype == np.float32 and float(rest) < float(discount)
+    return float(1 - Decimal(rest) if lost_digits else discount)

@@ -1,6 +1,7 @@
 """Models on disk: .npz arrays and tables of outcomes."""
 
 import csv
+import itertools
 import os
 import stat
 from pathlib import Path
@@ -61,6 +62,12 @@ def assert_same(a, b):
 def read(folder, text, encoding="utf-8"):
     (folder / "model.csv").write_bytes(text.encode(encoding))
     return softdp.load(folder / "model.csv", 0.9)
+
+
+def with_column(title, *filled):
+    """The clean table with one more column, of which only the first cells are filled."""
+    rows = itertools.zip_longest(CLEAN.splitlines(), (title, *filled), fillvalue="")
+    return "".join(f"{line},{cell}\n" for line, cell in rows)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +213,18 @@ def test_tables_as_people_save_them(tmp_path, text):
         (CLEAN.replace("good,run,worn", "good,RUN,worn"), r"'RUN' \(row 3\) .* letter case"),
         (CLEAN.replace("good,run,worn", "good,rnu,worn"), r"'rnu' \(row 3\) .* spelling"),
         (CLEAN.replace("worn,service", "Worn,service"), r"'Worn' \(row 7\) .* letter case"),
+        (CLEAN.replace("run,worn,0.25", "run,wron,0.25"), r"row 3: .* 'worn' \(row 5\)"),
+        (CLEAN.replace("run,broken", "run,brokn"), "row 6: next_state is 'brokn'"),
+        (CLEAN.replace("worn,service", "wonrn,service"), "no row leads to 'wonrn'"),
+        *(
+            (with_column(title, "1"), f"row 1: the column '{title}' looks like a part")
+            for title in ("terminal", "Start state", "cost", "action_weights", "beta")
+        ),
+        (with_column("terminated", "0"), "two done columns"),
+        (with_column("discount", "1", "1", "0"), "row 4: discount is '0'; row 2 has '1'"),
+        (with_column("gamma", "95"), "row 2: discount is '95'"),
+        (with_column("initial", "0.5", "0.25"), "row 3: initial is '0.25'"),
+        (with_column("initial", "0.5"), "initial sums to 0.5"),
         (CLEAN + "# checked", "row 10 .* a comment"),
         (CLEAN + "# a, b, c, d, e, f, g", "row 10 .* a comment"),
         (CLEAN.replace("worn,service", "#worn,service"), "row 7 .* a comment"),
@@ -239,6 +258,59 @@ def test_a_state_without_rows_is_terminal_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match=r"'2' \(row 2\)"):
         mdp = read(tmp_path, HEADER + "10,a,2,1,5")
     assert mdp.state_names == ("2", "10") and mdp.terminal.tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "worn won",
+        "last lost",
+        "hold sold",
+        "s100 s101",
+        "stateA stateB",
+        "xoxo xxxo xooo",
+        "HHTH HTTH",
+    ],
+)
+def test_a_terminal_state_may_resemble_another(tmp_path, names):
+    rows = [f"{a},go,{b},1,1\n" for a, b in itertools.pairwise(names.split())]
+    with pytest.warns(UserWarning, match="taken as terminal"):
+        mdp = read(tmp_path, HEADER + "".join(rows))
+    assert mdp.terminal.tolist() == [False] * len(rows) + [True]
+
+
+def test_optional_columns(tmp_path):
+    mdp = read(tmp_path, with_column("Initial", "1/4", "", "25%", "0.75"))
+    assert mdp.initial.tolist() == [0.25, 0.75, 0]
+    assert read(tmp_path, with_column("Gamma", "", "0.5")).discount == 0.9
+    assert softdp.load(tmp_path / "model.csv").discount == 0.5
+    clean = read(tmp_path, CLEAN)
+    assert_same(read(tmp_path, CLEAN.replace("done", "is_done")), clean)
+    assert_same(read(tmp_path, with_column("initial")), clean)
+    with pytest.warns(UserWarning, match="'visits' is ignored"):
+        assert_same(read(tmp_path, with_column("visits", "12")), clean)
+
+
+@pytest.mark.parametrize("actions", ["cba", "012"])
+@pytest.mark.parametrize("discount", [1e-9, 0.9, 1 - 1e-9, 1.0])
+def test_a_table_keeps_the_whole_model(tmp_path, precision, actions, discount):
+    """The first state lacks the first action, and every state lacks the second."""
+    mask, rows = [[0, 0, 1], [1, 0, 1]], np.full((2, 3, 2), 0.5)
+    names = {"state_names": ["x y", "x\u00a0y"], "action_names": actions}
+    mdp = MDP(rows, np.ones((2, 3)), discount, action_mask=mask, initial=[0.25, 0.75], **names)
+    softdp.save(tmp_path / "m.csv", mdp)
+    with pytest.warns(UserWarning, match="taken as different"):
+        back = softdp.load(tmp_path / "m.csv")
+    assert (back.state_names, back.action_names) == (mdp.state_names, mdp.action_names)
+    for name in ("rewards", "initial", "discount", "one_minus_discount"):
+        np.testing.assert_array_equal(getattr(back._arrays, name), getattr(mdp._arrays, name))
+
+
+def test_a_table_does_not_make_a_state_terminal(tmp_path):
+    """The state is worth α log 2, and a terminal one 0."""
+    mdp = MDP(np.zeros((1, 2, 1)), np.zeros((1, 2)), 0.9, exit_prob=np.ones((1, 2)))
+    with pytest.raises(ValueError, match="from a terminal one"):
+        softdp.save(tmp_path / "m.csv", mdp)
 
 
 def test_names_that_look_alike_give_a_warning(tmp_path):
