@@ -53,27 +53,52 @@ def sweep(
 ) -> xr.Dataset:
     """Solve every combination of temperatures, discounts and arguments of a model function.
 
-    The result has `value`, `start_value`, `mean_entropy`, `error_bound`, `iterations` and
-    `status`. Its axes are `alpha`, `discount`, `risk`, then `axes`; `value` ends with `state`.
-    A scalar gives no axis. A failed lane is NaN, keeps its `Status`, and is counted in a warning.
+    Each point of the grid is a lane. A list of values gives the result an axis, and a scalar gives
+    none. :doc:`/topics/sweeps` explains the result, and :doc:`/topics/stores` the store.
 
     Args:
-        model: an `MDP`, or a function that makes one from `axes`, passed as keyword scalars.
-        discount: replaces the model's own.
-        tol, max_iter, regulariser: as for `solve`.
-        risk: values of θ, as for `solve`.
-        fields: any of "q", "policy" and "returns". The last adds `start_return` and
+        model: An `MDP`, or a function that makes one from the keywords in `axes`. A batched `MDP`
+            adds the axes `batch_0`, `batch_1` and so on. Every model needs the same states,
+            actions, horizon and precision.
+        alpha: A scalar or `[N]` temperatures ≥ 0, in any order. Zeros and repeats are allowed.
+        discount: A scalar or `[N]` discounts, which replace that of the finished model. A model
+            function that uses its `discount` for anything else, such as the rewards, is refused.
+        tol: The error bound that every lane must reach. The default accuracy is that of `solve`.
+        fields: Any of "q", "policy" and "returns". The last adds `start_return` and
             `start_entropy`, the discounted reward and entropy that the policy collects from
             `mdp.initial`, with `start_value = start_return + alpha * start_entropy`.
-        store: a folder that receives each finished chunk, in the Zarr format. The same call
-            resumes there, and the result is read from it on demand. A call that finds another
-            process writing the store waits for it.
-        chunk: the most lanes to solve at once. By default it follows the device's memory.
-        progress: whether to show a bar. By default, on a terminal once the sweep takes a second.
+        store: A folder that receives each finished chunk of lanes, in the Zarr format. The same
+            call resumes there, and the result is read from it on demand.
+        max_iter: The most backups for a lane, as for `solve`.
+        chunk: The most lanes to solve at once. By default it follows the device's memory.
+        progress: Whether to show a bar. By default there is one on a terminal, once the sweep has
+            taken a second.
+        regulariser: The bonus that α multiplies, as for `solve`.
+        risk: A scalar or `[N]` values of θ, as for `solve`. It cannot be combined with "returns".
+        **axes: Numbers or strings, each a scalar or a list, which are passed to the model function
+            one at a time. Use `functools.partial` to fix an argument that is an array.
+
+    Returns:
+        An `xarray.Dataset` with the axes `alpha`, `discount` and `risk`, followed by those in
+        `axes`. It holds `start_value`, `mean_entropy`, `error_bound`, `iterations` and `status`
+        for each lane, and `value` with a further axis `state`. `q` and `policy` also have the axis
+        `action`. A lane that fails is NaN, keeps its `Status`, and is counted in a
+        `RuntimeWarning`.
 
     Raises:
-        ValueError: for bad input, or a store that holds anything else, which is left untouched.
-        TypeError: under `jit`, `vmap` or a derivative; `solve` works there.
+        ValueError: If the input is bad, or if `store` holds anything but this sweep. The folder is
+            then left as it is.
+        TooLargeError: If the result does not fit in memory and there is no store.
+        OSError: If the store does not fit on its disk, or cannot be written.
+        TypeError: Under `jit`, `vmap` or a derivative. Use `solve` there.
+
+    Example:
+        >>> import softdp
+        >>> result = softdp.sweep(softdp.problems.forest, alpha=[0, 1, 10], fire=[0.1, 0.3])
+        >>> result["value"].dims
+        ('alpha', 'fire', 'state')
+        >>> print(result["value"].sel(alpha=0, fire=0.1).values.round(1))
+        [26.2 29.5 33.5]
     """
     untraced((model, alpha, discount, tol, max_iter, chunk, risk, axes))
     grid = Grid(model, alpha, discount, fields, axes, regulariser, risk)

@@ -19,12 +19,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import sparse
+from scipy import sparse, special
 
 from softdp._api.steps import q_values
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._regularisers.base import Regulariser
 from softdp._regularisers.shannon import SHANNON
+from softdp._sweep.constants import operator_numbers
 from softdp._sweep.grid import Grid, untraced
 from softdp._transitions.base import Format
 from softdp._transitions.operator import Operator
@@ -37,7 +38,9 @@ RESCALED_STEP = 64  # numbers that are divided by their sum, or pass through a l
 PROBE_STEP = 16  # averages of numbers between −1 and 1
 # The step of a row's mean log-probability, well above the rounding of a logarithm near −700.
 LOG_STEP = {"float32": 2.0**-16, "float64": 2.0**-34}
-BONUS_DIGITS = {"float32": 4, "float64": 10}  # of a regulariser, well above their rounding
+# A regulariser is known by its bonus of this many policies. The spreads of their logarithms cover
+# these powers of ten, so they run from nearly uniform to nearly deterministic.
+POLICIES, SPREADS = 256, (-1, 2)
 BLOCK = 2**20  # entries of a table at a time, which keeps the temporaries small
 
 Position = tuple[np.ndarray, np.ndarray]  # whole steps, rounded down, and "is past the middle"
@@ -52,25 +55,16 @@ def settings(grid: Grid, tol: float | None, max_iter: int | None) -> dict[str, s
         "tolerance": repr(tol),
         "max_iter": repr(max_iter),
         "choice of fields": " ".join(grid.fields),
-        "regulariser": None
-        if grid.regulariser == SHANNON
-        else _behaviour(grid.regulariser, grid.first.num_actions),
+        "regulariser": None if grid.regulariser == SHANNON else type(grid.regulariser).__name__,
     }
-
-
-def _behaviour(regulariser: Regulariser, actions: int) -> str:
-    """A regulariser is code, so it is known by its name and by its bonus of some fixed policies."""
-    weights = np.random.RandomState(0).randint(1, 9, (PROBES, actions))
-    bonuses = jax.vmap(regulariser.bonus)(jnp.asarray(weights / weights.sum(1, keepdims=True)))
-    digits = BONUS_DIGITS[bonuses.dtype.name]
-    return " ".join([type(regulariser).__name__, *(f"{x:.{digits}g}" for x in bonuses.tolist())])
 
 
 def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[str, str]:
     """Build and hash every model. The parities are written, or with `follow` read and obeyed.
 
     `content` does not depend on the format of the transitions. `tables` also tells apart
-    probabilities too small to move an average, for the models that `formats` marks as tables.
+    probabilities too small to move an average, but only between models of the same `formats`.
+    There is a `regulariser` unless it is the default one.
     """
     content, formats, tables = (hashlib.sha256() for _ in range(3))
 
@@ -84,6 +78,10 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
             nearest = below + ((below ^ np.unpackbits(packed, count=below.size)) & 1)
         return nearest.astype(nearest.dtype.newbyteorder("<"), copy=False).tobytes()
 
+    digests = {"content": content, "formats": formats, "tables": tables}
+    if grid.regulariser != SHANNON:
+        bonuses = _bonuses(grid.regulariser, grid.first)
+        digests["regulariser"] = hashlib.sha256(b"".join(map(counts, bonuses)))
     shape = PROBES, grid.first.num_states
     probes = np.random.RandomState(0).uniform(-1, 1, shape).astype(grid.first.dtype)
     for mdp in (step for point in grid.points() for step in _steps(grid.model(point))):
@@ -99,13 +97,15 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
         for extra in (model.terminal_value, model.state_discount, model.state_one_minus_discount):
             if extra is not None and np.any(extra):
                 content.update(counts(_relative(np.asarray(extra), GIVEN_STEP)))
-        is_table = not isinstance(transitions := mdp.transitions, Operator)
-        logs = np.zeros(public["live"].size)
-        if is_table:
-            logs = np.where(public["live"].ravel(), _mean_logs(transitions, logs.size, probes), 0)
-        formats.update(bytes([is_table]))
+        live = public["live"].ravel()
+        if isinstance(transitions := mdp.transitions, Operator):
+            numbers = operator_numbers(transitions, probes[0])
+            formats.update(json.dumps([x.size for x in numbers]).encode())
+            logs = _dealt_logs(numbers, live.size, probes.dtype)
+        else:
+            formats.update(bytes([True]))
+            logs = np.where(live, _mean_logs(transitions, live.size, probes), 0)
         tables.update(counts(_absolute(logs, LOG_STEP[mdp.dtype.name])))
-    digests = {"content": content, "formats": formats, "tables": tables}
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
@@ -116,11 +116,23 @@ def _steps(mdp: MDP) -> Iterator[MDP]:
         yield from_model_arrays(model.at(time), (mdp.state_names, mdp.action_names))
 
 
-def same_models(ours: dict[str, str], theirs: dict[str, str]) -> bool:
-    comparable = ours["formats"] == theirs["formats"]
-    return ours["content"] == theirs["content"] and (
-        not comparable or ours["tables"] == theirs["tables"]
-    )
+def differences(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    """Which of "model" and "regulariser" differ between two results of `of_models`."""
+    differs = {name for name in ours if ours[name] != theirs.get(name)}
+    model = "content" in differs or ("tables" in differs and "formats" not in differs)
+    return ["model"] * model + ["regulariser"] * ("regulariser" in differs)
+
+
+def _bonuses(regulariser: Regulariser, mdp: MDP) -> list[Position]:
+    """The largest bonus of some fixed policies, and each bonus as a share of that."""
+    scores = np.random.RandomState(0).uniform(-1, 0, (POLICIES, mdp.num_actions))
+    policies = special.softmax(scores * np.logspace(*SPREADS, POLICIES)[:, None], axis=1)
+    with jax.default_matmul_precision("highest"):
+        bonuses = jax.jit(jax.vmap(regulariser.bonus))(policies.astype(mdp.dtype))
+    bonuses, limits = np.asarray(bonuses, mdp.dtype), np.finfo(mdp.dtype)
+    largest = np.maximum(np.abs(bonuses).max(keepdims=True), limits.tiny)
+    shares = _absolute(bonuses / largest, RESCALED_STEP * float(limits.eps))
+    return [_relative(largest, RESCALED_STEP), shares]
 
 
 @jax.jit
@@ -163,6 +175,20 @@ def _absolute(x: np.ndarray, step: float) -> Position:
     steps = x / step  # exact, because every step is a power of two
     below = np.floor(steps)
     return below.astype(f"i{x.itemsize}"), steps - below >= 0.5
+
+
+def _dealt_logs(numbers: list[np.ndarray], rows: int, dtype: np.dtype) -> np.ndarray:
+    """Deal the numbers out to the rows in turn, and give the mean logarithm of each row's sizes."""
+    sums, dealt, start = np.zeros(rows), np.zeros(rows), 0
+    for x in numbers:
+        for first in range(0, x.size, BLOCK):
+            sizes = np.abs(x[first : first + BLOCK], dtype=np.float64)
+            used = np.flatnonzero((sizes >= np.finfo(dtype).tiny) & (sizes < np.inf))
+            places = (start + first + used) % rows
+            np.add.at(sums, places, np.log(sizes[used]))
+            np.add.at(dealt, places, 1)
+        start += x.size
+    return sums / np.maximum(dealt, 1)
 
 
 def _mean_logs(transitions: Array | Format, rows: int, probes: np.ndarray) -> np.ndarray:

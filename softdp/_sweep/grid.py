@@ -1,5 +1,6 @@
 """A sweep's grid holds its axes, builds the model at each point, and lays out the result."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -13,7 +14,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from softdp._core.arrays import as_array, is_traced
 from softdp._core.checks import Checks
 from softdp._core.status import Status
-from softdp._model.mdp import MDP, refuse_sharded
+from softdp._model.construction import DISCOUNTS, with_arrays
+from softdp._model.mdp import MDP, arrays_of, refuse_sharded
 from softdp._regularisers.base import Regulariser
 from softdp._regularisers.shannon import SHANNON
 
@@ -108,6 +110,8 @@ class Grid:
         self.first = self._build((0,) * len(axes))
         self._last = (0,) * len(axes), self.first
         Checks().alpha(alphas, self.first.dtype)
+        if discount is not None and "discount" in inspect.signature(self._function).parameters:
+            self._require_plain_discount(discounts)
 
         given = {"alpha": alpha, "discount": discount, "risk": risk, **axes}
         self.selection: dict[str, int | np.ndarray] = {
@@ -124,8 +128,25 @@ class Grid:
         self.selection = {name: x for name, x in self.selection.items() if name in self.axes}
         self.shape = tuple(map(len, self.axes.values()))
 
-    def _build(self, point: tuple[int, ...]) -> MDP:
-        arguments = {
+    def _require_plain_discount(self, discounts: np.ndarray) -> None:
+        """Refuse a function whose model depends on `discount` in more than its discount."""
+        own = np.max(np.asarray(arrays_of(self.first).discount))
+        farthest = discounts[np.abs(discounts - own).argmax()].item()
+        other = self._build((0,) * len(self._arguments), discount=farthest)
+        ours, theirs = (
+            jax.tree.leaves(with_arrays(arrays_of(mdp), **dict.fromkeys(DISCOUNTS)))
+            for mdp in (self.first, other)
+        )
+        same = functools.partial(np.array_equal, equal_nan=True)
+        if len(ours) != len(theirs) or not all(map(same, ours, theirs)):
+            raise ValueError(
+                "sweep's discount only replaces that of the finished model, but the model function "
+                "uses its own for more than that. Rename the function's argument, for instance to "
+                "gamma, and sweep over that."
+            )
+
+    def _build(self, point: tuple[int, ...], **further: float) -> MDP:
+        arguments = further | {
             name: values[i]
             for (name, values), i in zip(self._arguments.items(), point, strict=True)
         }
@@ -184,6 +205,8 @@ class Grid:
         ) -> Variable:
             dims = (*self.axes, *core)
             attrs: dict[str, Any] = {"long_name": TITLES[name]}
+            if self.regulariser != SHANNON:
+                attrs["long_name"] = TITLES[name].replace("nats", type(self.regulariser).__name__)
             if name == "status":
                 attrs["flag_values"] = [PENDING, *map(int, Status)]
                 attrs["flag_meanings"] = " ".join(["PENDING", *Status.__members__])

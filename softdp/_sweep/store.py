@@ -146,10 +146,10 @@ def _survey(path: Path, sweep: Sweep) -> _Survey:
     _refuse(path, other)
     with (path / PARITIES).open("rb") if (path / PARITIES).exists() else io.BytesIO() as stored:
         signed = _checksum(stored) == theirs["parities"]
-        if not fingerprint.same_models(sweep.models, theirs["models"]):
+        if fingerprint.differences(sweep.models, theirs["models"]):
             stored.seek(0)
             rounded = fingerprint.of_models(grid, stored, follow=True)
-            _refuse(path, [] if fingerprint.same_models(rounded, theirs["models"]) else ["model"])
+            _refuse(path, fingerprint.differences(rounded, theirs["models"]))
     chunks = Chunks.of(path, grid.shape, tuple(theirs["chunk"]), grid.variables())
     return _Survey(stamp, chunks, chunks.finished(), signed)
 

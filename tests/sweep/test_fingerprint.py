@@ -2,6 +2,8 @@
 
 import io
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from release_0_1 import forest, ragged, ring
@@ -9,6 +11,7 @@ from test_store import contents
 
 import softdp
 from softdp import MDP, Sparse
+from softdp._build import event_rows
 from softdp._sweep import fingerprint
 from softdp._sweep.grid import Grid
 
@@ -20,7 +23,7 @@ def of(mdp, parities, **options):
 def same(stored, offered):
     theirs = of(stored, parities := io.BytesIO())
     parities.seek(0)
-    return fingerprint.same_models(of(offered, parities, follow=True), theirs)
+    return not fingerprint.differences(of(offered, parities, follow=True), theirs)
 
 
 def test_the_fingerprint_never_changes():
@@ -83,6 +86,47 @@ def test_every_part_of_a_model_counts(precision):
     mdp = forest()
     assert not same(mdp, MDP(mdp.transitions, mdp.rewards, 0.9, exit_prob=np.full((3, 2), 1e-20)))
     assert not same(ring(0.5), ring(0.5 + 200 * np.finfo(precision).eps))
+
+
+@pytest.mark.parametrize("held", ["params", "closure", "inner call", "events"])
+def test_a_tiny_probability_of_an_operator_counts(float32, held, monkeypatch):
+    def model(ruin):
+        """The first state's value is about −10⁹ times the chance of ruin."""
+        rows = np.array([[[1, ruin]], [[0, 1]]], np.float32)
+        if held == "events":
+            monkeypatch.setattr(event_rows.Events, "table", lambda *_: None)
+            step = lambda _, s, a, e: (s | e, -1e7 * s, jnp.where(e == 1, ruin, 1))  # noqa: E731
+            return softdp.from_events(step, 2, 1, 2, 0.9)
+        operator = {
+            "params": softdp.Operator(jnp.matmul, rows),
+            "closure": softdp.Operator(lambda _, v: (v + ruin * (v[1] - v))[:, None]),
+            "inner call": softdp.Operator(jax.jit(lambda _, v: jnp.matmul(rows, v))),
+        }[held]
+        return MDP(operator, [[0], [-1e7]], 0.9)
+
+    stored = model(1e-8)
+    assert isinstance(stored.transitions, softdp.Operator)
+    assert same(stored, model(1.0000001e-8)) and not same(stored, model(2e-8))
+
+
+def test_a_regulariser_counts_near_deterministic_policies(precision):
+    class Capped(softdp.Tsallis):
+        """Tsallis' bonus, but lower where one action is almost certain."""
+
+        def __init__(self, slope):
+            self.slope = slope
+
+        def bonus(self, policy):
+            return jnp.minimum(super().bonus(policy), self.slope * policy.min())
+
+    def signed(slope, parities, **options):
+        grid = Grid(forest(), 0.0, None, (), {}, Capped(slope))
+        return fingerprint.of_models(grid, parities, **options)
+
+    theirs = signed(1.0, parities := io.BytesIO())
+    for slope, found in [(1.0, []), (0.95, ["regulariser"])]:
+        parities.seek(0)
+        assert fingerprint.differences(signed(slope, parities, follow=True), theirs) == found
 
 
 def test_a_store_resumes_across_rounding(tmp_path):

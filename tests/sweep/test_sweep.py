@@ -167,3 +167,11 @@ def test_models_of_different_formats_share_a_chunk():
     result = softdp.sweep(model, alpha=[0.0, 1e-9], number=range(50))
     expected = np.maximum(10 * np.arange(50), 18)
     np.testing.assert_allclose(result["value"][..., 0], [expected] * 2, atol=1e-6)
+
+
+def test_a_discount_that_shapes_the_rewards_is_refused():
+    def normalised(discount=0.9):
+        return softdp.MDP([[[1.0]]], [[1 - discount]], discount)
+
+    with pytest.raises(ValueError, match="Rename the function's argument"):
+        softdp.sweep(normalised, alpha=0, discount=[0.9, 0.5])
