@@ -34,14 +34,31 @@ def require_matplotlib() -> ModuleType:
 
 
 def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None = None) -> "Figure":
-    """Value and mean entropy against α, with one curve for each point of the other axes.
+    """Draw the value and the mean entropy against α.
 
-    A sweep with `fields=["returns"]` gets two more panels, for the return and the discounted
-    entropy that make up the start value.
+    Each point of the sweep's other axes gets its own curve. A sweep with `fields=["returns"]` gets
+    two more panels, for the return and the discounted entropy that make up the start value.
 
     Args:
-        result: from `sweep`. Lanes that failed, and values of −inf, leave gaps.
-        states: the labels of states whose values to draw, in place of the start value.
+        result: The result of `softdp.sweep`. Lanes that failed, and values of −inf, leave gaps.
+        states: The labels of states whose values to draw in place of the start value. With a
+            horizon, the values are those of the first step.
+        title: A title above the panels.
+
+    Returns:
+        A matplotlib `Figure` with two or four panels.
+
+    Raises:
+        ValueError: If the sweep has no such state.
+        ImportError: If matplotlib is not installed.
+
+    Example:
+        >>> import softdp
+        >>> result = softdp.sweep(softdp.problems.forest, alpha=[0, 1, 10], fire=[0.1, 0.3])
+        >>> figure = softdp.plot.curves(result, title="The forest")
+        >>> [panel.get_ylabel() for panel in figure.axes]
+        ['start value', 'mean policy entropy (nats)']
+        >>> figure.savefig("forest.png")
     """
     result = _with_alpha_axis(result).sortby("alpha")
     if unknown := [state for state in states if state not in result.indexes["state"]]:
@@ -49,14 +66,15 @@ def curves(result: xr.Dataset, *, states: Sequence[Any] = (), title: str | None 
     value = result["start_value"]
     if len(states):
         value = result["value"].sel(state=list(states)).isel(time=0, missing_dims="ignore")
+    unit = f"({result.attrs.get('regulariser', 'nats')})"  # only Shannon's entropy is in nats
     shown = [
         (value, "value" if len(states) else "start value"),
-        (result["mean_entropy"], "mean policy entropy (nats)"),
+        (result["mean_entropy"], f"mean policy entropy {unit}"),
     ]
     if "start_return" in result:
         shown[:0] = [
             (result["start_return"], "return from the start"),
-            (result["start_entropy"], "discounted entropy (nats)"),
+            (result["start_entropy"], f"discounted entropy {unit}"),
         ]
     rows = len(shown) // 2
     figure = require_matplotlib().figure.Figure(figsize=(9, 3.4 * rows), layout="constrained")
@@ -110,16 +128,39 @@ def grid(
     terminals: str = "GHX",
     title: str | None = None,
 ) -> "Figure":
-    """The values of a grid world in colour and its policy in arrows, at several temperatures.
+    """Draw a grid world's values in colour and its policy in arrows, at several temperatures.
 
-    An arrow's length grows with the action's probability. With a horizon, the first step is drawn.
+    An arrow's length grows with the action's probability, and each panel has its own colour scale.
+    With a horizon, the first step is drawn.
 
     Args:
-        result: from `sweep` with `fields=["policy"]`. The state is row · width + column.
-        layout, terminals: as for `problems.gridworld`.
-        alphas: the nearest in the sweep are drawn; by default, up to four spread over it.
-        moves: "up", "right", "down" or "left" for each action. By default the names of the
-            actions, or that order if they have none.
+        result: The result of `softdp.sweep` with `fields=["policy"]`, and no axis but `alpha`.
+            The state of a cell is row · width + column.
+        layout: The map, as for `softdp.problems.gridworld`.
+        alphas: Up to 24 temperatures, for each of which the nearest in the sweep is drawn. By
+            default, up to four are spread over the sweep.
+        moves: "up", "right", "down" or "left" for each action. By default they are the names of
+            the actions, or that order if the actions have no names. A FrozenLake map needs
+            `["left", "down", "right", "up"]`, and is refused without `moves`.
+        terminals: The letters of the cells in which an episode ends.
+        title: A title above the panels.
+
+    Returns:
+        A matplotlib `Figure` with one panel for each temperature.
+
+    Raises:
+        ValueError: If the result has no policy or has further axes, or if the map or the moves do
+            not fit the model.
+        ImportError: If matplotlib is not installed.
+
+    Example:
+        >>> import softdp
+        >>> layout = ["S..#", "...G"]
+        >>> world = softdp.problems.gridworld(layout)
+        >>> result = softdp.sweep(world, alpha=[0, 0.3, 1], fields=["policy"])
+        >>> figure = softdp.plot.grid(result, layout, alphas=[0, 1])
+        >>> figure.axes[0].get_title()
+        'α = 0'
     """
     if "policy" not in result:
         raise ValueError("the arrows need the policy: sweep with fields=['policy']")
@@ -133,6 +174,11 @@ def grid(
         )
     if moves is None:
         names = result["action"].values
+        if names.dtype.kind == "i" and (cells == "F").any():
+            raise ValueError(
+                "the actions have no names, and the map looks like FrozenLake's, whose actions are "
+                "in another order: pass moves, which there is ['left', 'down', 'right', 'up']"
+            )
         moves = list(MOVES) if names.dtype.kind == "i" else names.tolist()
     if len(moves) != result.sizes["action"] or not set(moves) <= set(MOVES):
         raise ValueError(f"moves must give one of {', '.join(MOVES)} for each action")

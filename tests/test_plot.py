@@ -44,6 +44,8 @@ def test_curves_show_returns_and_a_title(plot, result):
     figure = plot.curves(lane, title="Rooms")
     assert [x.lines[0].get_ydata().tolist() for x in figure.axes[:2]] == [[3, 2, 1], [4, 5, 6]]
     assert len(figure.axes) == 4 and figure.get_suptitle() == "Rooms"
+    sparse = plot.curves(lane.assign_attrs(regulariser="Tsallis"))
+    assert sparse.axes[1].get_ylabel() == "discounted entropy (Tsallis)"
 
 
 def test_names_are_not_read_as_mathematics(plot, result):
@@ -69,6 +71,7 @@ def test_refusals(plot, result):
         (lambda: plot.grid(lane.drop_vars("policy"), MAP), "fields="),
         (lambda: plot.grid(lane), "121 cells"),
         (lambda: plot.grid(lane, MAP, moves=["up"]), "for each action"),
+        (lambda: plot.grid(lane.assign_coords(action=range(4)), ["SFH", "FFG"]), "pass moves"),
         (lambda: plot.curves(lane, states=["x"]), "no state 'x'"),
     ]:
         with pytest.raises(ValueError, match=message):

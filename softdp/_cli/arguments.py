@@ -17,7 +17,8 @@ REGULARISERS = {"shannon": Shannon(), "tsallis": Tsallis()}
 MOST_POINTS = 10**7  # in one range
 MODEL = (
     f"a Gymnasium id (Taxi-v4), a built-in problem ({', '.join(PROBLEMS)}), an .npz file, a .map "
-    "of a grid world, or a .csv table of state, action, next_state, probability, reward[, done]"
+    "of a grid world, or a .csv table with the columns state, action, next_state, probability and "
+    "reward, and optionally done, discount and initial"
 )
 EXAMPLES = """examples:
   softdp solve FrozenLake-v1 --set map_name=8x8 --alpha 0.01 --out values.csv
@@ -60,7 +61,9 @@ def parser() -> Parser:
         "epilog": EXAMPLES,
         "formatter_class": argparse.RawDescriptionHelpFormatter,
     }
-    top = Parser("softdp", description="Certified soft and hard Bellman solving.", **style)
+    top = Parser(
+        "softdp", description="Solve Markov decision processes, with a bound on the error.", **style
+    )
     top.add_argument("--version", action="version", version=f"softdp {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
@@ -78,48 +81,53 @@ def parser() -> Parser:
         )
         pair = {"action": Named, "default": {}, "type": _setting, "metavar": "NAME=VALUE"}
         add("--set", **pair, help="an argument of the problem or environment; may be repeated")
-        add("--tol", type=float, help="the error bound to reach (default: relative to the values)")
-        add("--max-iter", type=int, metavar="N", help="the most backups for one temperature")
-        add("--precision", choices=["float32", "float64"], help="default: float64 on a CPU")
+        add("--tol", type=float, help="the error bound to reach (default: relative to each value)")
+        add("--max-iter", type=int, metavar="N", help="the most Bellman backups for one problem")
+        bits = "the floating-point type (default: float64 on a CPU, float32 elsewhere)"
+        add("--precision", choices=["float32", "float64"], help=bits)
         add("--json", action="store_true", help="print one JSON object instead of the summary")
         add("--overwrite", action="store_true", help="replace a table or picture that exists")
-        shown = "default: on a terminal, once the work takes a second"
+        shown = "show progress (default: on a terminal, once the work has taken a second)"
         add("--progress", action=argparse.BooleanOptionalAction, help=shown)
 
     own = f"default: the model's own, or {DISCOUNT}"
     add = command("solve", "Solve one model at one temperature.")
     add("--alpha", type=float, default=0.0, help="the temperature (default: 0, the hard maximum)")
-    add("--discount", type=float, help=own)
-    add("--risk", type=float, default=0.0, help="θ: averse above 0, and seeking below")
+    add("--discount", type=float, help=f"the discount γ ({own})")
+    attitude = "the attitude to risk θ: averse above 0, and seeking below (default: 0)"
+    add("--risk", type=float, default=0.0, help=attitude)
     add("-o", "--out", type=Path, metavar="CSV", help="write each state's value, action and policy")
     shared(add)
 
     add = command("sweep", "Solve a grid of temperatures into a store that resumes, and plot it.")
     spec = "A,B,... or LOW:HIGH:COUNT"
     logs = f"{spec}, evenly spaced in log α"
-    add("--alpha", type=_alphas, default="0.001:10:4096", help=f"{logs} (default: %(default)s)")
-    add("--discount", type=_discounts, help=f"{spec} ({own})")
-    add("--risk", type=_discounts, help=f"θ, over {spec}; write --risk=-1,1 if it starts below 0")
+    temperatures = f"the temperatures: {logs} (default: %(default)s)"
+    add("--alpha", type=_alphas, default="0.001:10:4096", help=temperatures)
+    add("--discount", type=_discounts, help=f"the discounts: {spec} ({own})")
+    attitudes = f"the attitudes to risk θ: {spec}; write --risk=-1,1 if the first is below 0"
+    add("--risk", type=_discounts, help=attitudes)
     varied = f"an argument of the problem or environment, over {spec}; may be repeated"
     add("--vary", action=Named, default={}, type=_axis, metavar="NAME=VALUES", help=varied)
-    kept = "also keep: q,policy"
+    kept = "also store the action values or the policy: q, policy or q,policy"
     add("--fields", action="extend", type=lambda text: text.split(","), default=[], help=kept)
     skipped = "do not split the start value into return and entropy"
     add("--no-returns", action="store_true", help=skipped)
-    add("-o", "--out", "--store", type=Path, metavar="ZARR", help="default: MODEL.zarr")
-    add("--csv", type=Path, help="also write a table with one row for each lane")
+    folder = "the folder of the store (default: MODEL.zarr)"
+    add("-o", "--out", "--store", type=Path, metavar="ZARR", help=folder)
+    add("--csv", type=Path, help="also write a table with one row for each point of the grid")
     add("--no-plot", action="store_true", help="do not draw a .png beside the store")
-    add("--chunk", type=int, metavar="N", help="the most lanes to solve between two writes")
+    add("--chunk", type=int, metavar="N", help="the most points to solve between two writes")
     shared(add)
 
     summary = "Draw the curves of a stored sweep, or the values and policy of a grid world."
     add = command(
-        "plot", summary, "a sweep's store; or gridworld, a .map, FrozenLake, CliffWalking"
+        "plot", summary, "a sweep's store, or gridworld, a .map file, FrozenLake or CliffWalking"
     )
     add("-o", "--out", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: MODEL.png)")
     add("--state", action="append", default=[], help="a store's state to draw; may be repeated")
     add("--alpha", type=_alphas, help=f"a grid world's temperatures: {logs}")
-    add("--discount", type=float, help=own)
+    add("--discount", type=float, help=f"a grid world's discount ({own})")
     shared(add)
     return top
 

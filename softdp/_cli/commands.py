@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import io
+import itertools
 import json
 import math
 import os
@@ -114,11 +116,9 @@ def sweep(args: Namespace) -> bool:
     picture: Path | None = None
     if not args.no_plot:
         try:
-            picture = _beside(out)
-            _write(picture, _save_figure, _curves(result, out), args.overwrite)
-        except (ImportError, FileExistsError, PermissionError) as error:
+            picture = _draw_beside(out, _curves(result, out), args.overwrite)
+        except (ImportError, PermissionError) as error:
             warnings.warn(f"no plot was written: {error}", stacklevel=1)
-            picture = None
 
     converged = table["status"] == Status.CONVERGED.name
     facts = _facts(args.model, first) | {
@@ -169,7 +169,7 @@ def plot(args: Namespace) -> bool:
             raise ValueError(f"a picture holds at most {draw.MOST_PANELS} temperatures")
         result = _swept(_model(args, args.discount), args, alpha=alphas, fields=["policy"])
         figure = draw.grid(result, alphas=alphas, **options)
-    _write(out, _save_figure, figure, args.overwrite)
+    _write(out, Path.write_bytes, _rendered(figure, out), args.overwrite)
     if args.json:
         _print_json({"plot": str(out)})
     else:
@@ -219,6 +219,21 @@ def _beside(folder: Path) -> Path:
     if folder.name in UNNAMED:
         folder = Path(os.path.abspath(folder))
     return folder.parent / (folder.name.removesuffix(".zarr") + ".png")
+
+
+def _draw_beside(folder: Path, figure: Any, overwrite: bool) -> Path:
+    """Save a store's picture, under a numbered name if its own is taken by another file."""
+    own = path = _beside(folder)
+    picture = _rendered(figure, own)
+    for number in itertools.count(2):
+        try:
+            _write(path, Path.write_bytes, picture, overwrite)
+            break
+        except FileExistsError:
+            path = own.with_stem(f"{own.stem}-{number}")
+    if path != own:
+        warnings.warn(f"{own} is another picture, so this sweep's is {path}", stacklevel=1)
+    return path
 
 
 def _swept(model: MDP | Callable[..., MDP], args: Namespace, **grid: Any) -> xr.Dataset:
@@ -294,11 +309,13 @@ def _require_table(path: Path) -> None:
         raise ValueError(f"{path}: the name of a table must end in .csv or .tsv")
 
 
-def _save_figure(path: Path, figure: Any) -> None:
-    kind = path.suffix[1:].lower() or "png"
+def _rendered(figure: Any, path: Path) -> bytes:
+    """The picture, in the format that the suffix names."""
+    kind, content = path.suffix[1:].lower() or "png", io.BytesIO()
     options = {"metadata": UNDATED[kind]} if kind in UNDATED else {}
     with draw.require_matplotlib().rc_context(FIXED_IDS):
-        figure.savefig(path, dpi=DPI, format=kind, **options)
+        figure.savefig(content, dpi=DPI, format=kind, **options)
+    return content.getvalue()
 
 
 def _write(path: Path, writer: Any, content: Any, overwrite: bool) -> None:

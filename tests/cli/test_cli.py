@@ -64,6 +64,13 @@ def test_solve_keeps_names_and_files(run):
     assert float(rows("v.csv")[0]["value"]) == pytest.approx(200)
 
 
+def test_a_table_brings_its_discount(run):
+    Path("m.csv").write_text("state,action,next_state,probability,reward,gamma\ns,a,s,1,2,0.75\n")
+    for options, value in [((), 8), (("--discount", 0.5), 4)]:
+        result = json.loads(run("solve", "m.csv", "--json", *options)[1])
+        assert result["value"] == [pytest.approx(value)]
+
+
 def test_gymnasium(run):
     pytest.importorskip("gymnasium")
     status, out, _ = run("solve", "FrozenLake-v1", "--json", "-o", "v.csv")
@@ -99,8 +106,10 @@ def test_sweep_can_be_repeated(run):
         parts = float(row["start_return"]) + float(row["alpha"]) * float(row["start_entropy"])
         assert parts == pytest.approx(float(row["start_value"]))
     assert run("plot", "forest.zarr")[0] == 0  # which draws the same picture
+    picture = Path("forest.png").read_bytes()
     Path("forest.png").write_text("mine")
-    assert run(*SWEEP)[0] == 0 and run("plot", "forest.zarr")[0] == 2
+    assert "plot: forest-2.png" in run(*SWEEP)[1] and run("plot", "forest.zarr")[0] == 2
+    assert Path("forest-2.png").read_bytes() == picture
     assert Path("forest.png").read_text() == "mine"
     status, _, error = run(*SWEEP, "--tol", 0.1, "--overwrite")
     assert status == 2 and "another tolerance" in error
