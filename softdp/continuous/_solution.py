@@ -18,6 +18,7 @@ from softdp._core.arrays import AnyArray, as_array, concrete, lenient
 from softdp._core.checks import Checks, first_index, shaped
 from softdp._core.derivatives import spoil
 from softdp._core.integers import wide_integers
+from softdp._core.loops import when
 from softdp._core.records import record
 from softdp._core.status import Status
 from softdp._model.results import Solution as DiscreteSolution
@@ -26,9 +27,14 @@ from softdp._projection.derivative import frozen, no_derivative
 from softdp._projection.families import Family
 from softdp._projection.projection import Projection, positive_alpha, project
 from softdp._regularisers.shannon import LogSumExp
+from softdp.continuous._cells import Cells, resolved
 from softdp.continuous._clipping import leaves_box
 from softdp.continuous._grid import Grid
 from softdp.continuous._model import Model, System, action_points
+
+# An action spacing of up to this many standard deviations integrates a Gaussian to 1e-8, and
+# widens its samples by 4%.
+COARSE = 1
 
 
 class CoarseActionsWarning(UserWarning):
@@ -104,12 +110,12 @@ class Solution:
         """
         if not isinstance(self.model.actions, Grid):
             return jnp.zeros_like(self.discrete.value)
-        return _coarseness(self.discrete, self.model.actions)
+        return _coarseness(self.discrete.log_policy, self.model.actions)
 
     @property
     def too_coarse(self) -> Array:
         """`[...]`, whether `coarseness` exceeds 1 in any state."""
-        return self.coarseness.max(-1) > 1
+        return self.coarseness.max(-1) > COARSE
 
     def _states(self, x: ArrayLike) -> AnyArray:
         return shaped("x", x, (self.model.states.dim,)).astype(self.model.mdp.dtype)
@@ -151,13 +157,14 @@ def solve(model: Model, alpha: ArrayLike, *, warn: bool = True, **options: Any) 
         alpha = as_array("alpha", alpha)
     discrete = _inside_box(model, alpha, solve_discrete(model.mdp, alpha, **options))
     solution = Solution(model, jnp.asarray(alpha, model.mdp.dtype), discrete)
-    if warn and (coarse := concrete(solution.coarseness)) is not None and (coarse > 1).any():
-        lane = first_index((coarse > 1).any(-1), coarse.shape[:-1])
+    if warn and (coarse := concrete(solution.coarseness)) is not None and (coarse > COARSE).any():
+        lane = first_index((coarse > COARSE).any(-1), coarse.shape[:-1])
         shown = np.broadcast_to(np.asarray(concrete(alpha)), coarse.shape[:-1])[lane]
         warnings.warn(
             f"the action grid is too coarse for alpha = {shown:.3g}: its spacing exceeds the "
-            f"policy's standard deviation in {(coarse[lane] > 1).mean():.1%} of the states, by a "
-            f"factor of up to {coarse[lane].max():.2g}. Use more actions, or a higher alpha.",
+            f"policy's standard deviation in {(coarse[lane] > COARSE).mean():.1%} of the states, "
+            f"by a factor of up to {coarse[lane].max():.2g}. More actions would make the values "
+            "more accurate; discretisation_error estimates their error.",
             CoarseActionsWarning,
             stacklevel=3,
         )
@@ -234,18 +241,55 @@ def _log_density(model: Model, alpha: Array, value: Array, x: Array, u: Array) -
         logs = LogSumExp().log_policy(q, alpha, None, 0)
         return spoil(logs[u[0]], _is_undefined(q) | (u[0] < 0) | (u[0] >= len(q)))
     low, high = jnp.asarray(model.bounds, u.dtype)
-    advantage = _q(model, alpha, value, x, u) - _value(model, alpha, value, x)
+    cells, q, finer = _finer_cells(model, alpha, value, x)
+    on_cells = LogSumExp().value(q, alpha, None, 0) + alpha * jnp.log(cells.width).sum()
+    normaliser = jnp.where(finer, on_cells, _value(model, alpha, value, x))
+    advantage = _q(model, alpha, value, x, u) - normaliser
     return jnp.where(((u < low) | (u > high)).any(), -jnp.inf, advantage / alpha)
+
+
+def _finer_cells(model: Model, alpha: Array, value: Array, x: Array) -> tuple[Cells, Array, Array]:
+    """Cells that resolve the policy, Q at their centres, and whether to prefer them to the grid."""
+    grid, q_fn = model._action_grid("sample"), functools.partial(_q, model, alpha, value, x)
+    logs = LogSumExp().log_policy(_grid_q(model, alpha, value, x), alpha, None, 0)
+    coarse = _coarseness(frozen(logs), grid) > COARSE
+    cells = resolved(q_fn, alpha, grid, coarse)
+    q = when(coarse, lambda _: jax.vmap(q_fn)(cells.centres), 0 * cells.centres[:, 0])
+    finer = coarse & ~_is_undefined(q)  # the only allowed action may be a point of the grid
+    return cells, jnp.where(finer, q, 0), finer
+
+
+def _draw(model: Model, alpha: Array, value: Array, x: Array, luck: Array) -> Array:
+    """A random cell of actions and a point in it, from `[1 + D]` numbers uniform on [0, 1)."""
+    grid = model._action_grid("sample")
+
+    def chosen(centres: AnyArray, q: Array) -> Array:
+        below = jnp.cumsum(jnp.exp((q - q.max()) / alpha))
+        return jnp.asarray(centres, x.dtype)[jnp.argmax(below >= (1 - luck[0]) * below[-1])]
+
+    cells, finer_q, finer = _finer_cells(model, alpha, value, x)
+    q = _grid_q(model, alpha, value, x)
+    width = jnp.where(finer, cells.width, grid.spacing.astype(x.dtype))
+    u = jnp.where(finer, chosen(cells.centres, finer_q), chosen(grid.points, q))
+    u += width * (luck[1:] - 0.5)
+    low, high = jnp.asarray(model.bounds, x.dtype)
+    u = jnp.where(u < low, u + jnp.where(np.array(grid.periodic), high - low, 2 * (low - u)), u)
+    u = jnp.clip(jnp.where(u > high, 2 * high - u, u), low, high)
+    return jnp.where(_is_undefined(q), jnp.nan, u)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @lenient
-def _everywhere(function: Callable, solution: Solution, *points: Array) -> Array:
+def _everywhere(
+    function: Callable, solution: Solution, *points: Array, luck: Array | None = None
+) -> Array:
+    """Apply one of those to every lane and point. The `luck` of `_draw` has the axes of both."""
     value, rank = solution.discrete.value, max(x.ndim for x in points) - 1
+    points = points if luck is None else (*points, luck)
     lanes = value.shape[:-1] + (1,) * rank
     alpha = jnp.broadcast_to(solution.alpha, value.shape[:-1]).reshape(lanes)
     core = ",".join(["()", "(s)", "(x)", "(u)"][: 2 + len(points)])
-    out = "(a)" if function in (_grid_q, _policy) else "()"
+    out = "(a)" if function in (_draw, _policy) else "()"
     mapped = jnp.vectorize(functools.partial(function, solution.model), signature=f"{core}->{out}")
     return mapped(alpha, value.reshape(*lanes, -1), *points)
 
@@ -253,27 +297,20 @@ def _everywhere(function: Callable, solution: Solution, *points: Array) -> Array
 @jax.jit
 @lenient
 def _sample(solution: Solution, key: Array, x: Array) -> Array:
-    grid, (first, second) = solution.model.actions, jax.random.split(key)
-    if not isinstance(grid, Grid):
-        policy = _everywhere(_policy, solution, x)
-        chosen = jax.random.categorical(key, jnp.log(policy))
-        return jnp.where(jnp.isnan(policy).any(-1), -1, chosen)
-    q = _everywhere(_grid_q, solution, x)
-    alpha = solution.alpha.reshape(solution.alpha.shape + (1,) * x.ndim)
-    chosen = jax.random.categorical(first, (q - q.max(-1, keepdims=True)) / alpha)
-    u = jnp.asarray(grid.points, x.dtype)[chosen]
-    u += grid.spacing.astype(x.dtype) * jax.random.uniform(second, u.shape, x.dtype, -0.5, 0.5)
-    low, high = jnp.asarray(solution.model.bounds, x.dtype)
-    u = jnp.where(u < low, u + jnp.where(np.array(grid.periodic), high - low, 2 * (low - u)), u)
-    u = jnp.clip(jnp.where(u > high, 2 * high - u, u), low, high)
-    return jnp.where(jnp.isnan(q).any(-1, keepdims=True), jnp.nan, u)
+    grid = solution.model.actions
+    if isinstance(grid, Grid):
+        shape = (*solution.discrete.value.shape[:-1], *x.shape[:-1], 1 + grid.dim)
+        return _everywhere(_draw, solution, x, luck=jax.random.uniform(key, shape, x.dtype))
+    policy = _everywhere(_policy, solution, x)
+    chosen = jax.random.categorical(key, jnp.log(policy))
+    return jnp.where(jnp.isnan(policy).any(-1), -1, chosen)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 @lenient
-def _coarseness(discrete: DiscreteSolution, actions: Grid) -> Array:
+def _coarseness(log_policy: Array, actions: Grid) -> Array:
     """A Gaussian's overlap with itself, shifted by h, is exp(−h²/8σ²); solve that for h/σ."""
-    logs = discrete.log_policy - np.log(actions.weights).astype(discrete.value.dtype)
+    logs = log_policy - np.log(actions.weights).astype(log_policy.dtype)
     root = jnp.exp(logs / 2).reshape(*logs.shape[:-1], *actions.shape)
     overlaps, every = [], tuple(range(-actions.dim, 0))
     for axis in every:

@@ -1,5 +1,7 @@
 """Discretisation against the closed form of the soft linear-quadratic regulator; the examples."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +69,27 @@ def test_a_coarse_action_grid_is_reported(solution):
     np.testing.assert_allclose(solution.coarseness[40], 0.25 / (ALPHA / (2 * H)) ** 0.5, 0.03)
     with pytest.warns(continuous.CoarseActionsWarning, match="alpha = 0.01"):
         assert continuous.solve(solution.model, 0.01).too_coarse
+
+
+def test_a_policy_narrower_than_the_grid_is_resolved():
+    def wells(x, u):  # one lies on a point of the grid, and one between two
+        return jnp.maximum(-((u[0] + 2) ** 2), -4 * (u[0] - 1.37) ** 2) - (u[1] - x[0]) ** 2 / 100
+
+    actions, alpha, x = Grid(-4, 4, [9, 9]), 1e-3, np.array([0.5])
+    model = continuous.discretise(
+        lambda x, u, noise: x, wells, 0.0, states=Grid(0, 1, 2), actions=actions
+    )
+    narrow = continuous.solve(model, alpha, warn=False)
+    u = np.asarray(narrow.sample(KEY, np.tile(x, (1000, 1))))
+    left = u[u[:, 0] < 0]
+    np.testing.assert_allclose([len(left) / len(u), *left.mean(0)], [2 / 3, -2, 0.5], atol=0.04)
+    np.testing.assert_allclose(left.std(0), np.sqrt(alpha / 2) * np.array([1, 10]), 0.1)
+
+    def log_peak(alpha):
+        return dataclasses.replace(narrow, alpha=alpha).log_density(x, [1.37, 0.5])
+
+    peak, slope = jax.value_and_grad(log_peak)(alpha)
+    np.testing.assert_allclose([peak, slope], [-np.log(15 * np.pi * alpha), -1 / alpha], 5e-3)
 
 
 @strict_promotion
