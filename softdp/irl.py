@@ -34,6 +34,10 @@ Episodes = Trajectory | Iterable[Sequence[ArrayLike]]  # or the (states, actions
 # The default for `Fit.gradient_norm` is near the square root of the rounding, below which a line
 # search can no longer see the likelihood rise.
 DEFAULT_TOL = {"float32": 1e-4, "float64": 1e-8}
+# In float32, that is also the slope of a long valley between correlated parameters. So by default a
+# run goes on for this many steps after it meets the tolerance, to see whether it still gains.
+PATIENCE = {"float32": 10, "float64": 0}
+REAL_GAIN = 1e-6  # nats for each choice; about ten roundings of a float32 log-likelihood
 MOST_COUNT = 1e30  # leaves room to sum the counts in float32
 PROBES = 8  # random directions, which size a parameter's effect to within about a quarter
 NUDGE = 1e-4  # wakes a weight of 0, and its square and cube are still far from underflow
@@ -203,6 +207,7 @@ class _State(NamedTuple):
     gradient_norm: Array
     steps: Array
     running: Array
+    loss: Array
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -215,21 +220,39 @@ def _fit(
     start: tuple,
     max_steps: Array,
     tol: Array,
-    may_level_off: Array,
+    by_default: Array,
 ) -> Fit:
     @jax.jit
     def loss(rewards: Array, value: Array) -> tuple[Array, Solution]:
         solution = solve(mdp.replace(rewards=rewards), alpha, init=value)
         return -log_likelihood(solution, observed) / observed.sum(), solution
 
-    def step(state: _State) -> _State:
+    patience = jnp.where(by_default, PATIENCE[mdp.dtype.name], 0)
+
+    def step(carry: tuple[_State, _State]) -> tuple[_State, _State]:
+        """One step, and the point that met the tolerance unless a later one was really better."""
+        state, kept = carry
         params, value = state.params, state.solution.value
         rewards, pull_back = jax.vjp(reward_fn, params)
         (level, solution), slope = jax.value_and_grad(loss, has_aux=True)(rewards, value)
         (grad,) = pull_back(slope)
         size = (_scaled(grad, _units(reward_fn, params)).max(initial=0) * alpha).astype(alpha.dtype)
         earlier = jnp.where(state.steps == max_steps - LAST_STEPS, level, state.earlier)
-        running = (size > tol) & (state.steps < max_steps)
+        here = _State(
+            params,
+            state.optimizer,
+            solution,
+            slope,
+            earlier,
+            size,
+            state.steps,
+            state.running,
+            level,
+        )
+        stands = (kept.gradient_norm <= tol) & ~(level < kept.loss - REAL_GAIN)
+        kept = jax.tree.map(functools.partial(jnp.where, stands), kept, here)
+        waiting = (kept.gradient_norm > tol) | (state.steps - kept.steps < patience)
+        running = waiting & ~jnp.isnan(size) & (state.steps < max_steps)
 
         def move() -> tuple[Any, Any]:
             updates, after = optax.with_extra_args_support(optimizer).update(
@@ -243,7 +266,8 @@ def _fit(
             return optax.apply_updates(params, updates), after
 
         moved, memory = lax.cond(running, move, lambda: (params, state.optimizer))
-        return _State(moved, memory, solution, slope, earlier, size, state.steps + running, running)
+        steps = state.steps + 1
+        return here._replace(params=moved, optimizer=memory, steps=steps, running=running), kept
 
     params, optimizer_state, value = start
     slope = jnp.zeros_like(jax.eval_shape(reward_fn, params))
@@ -251,16 +275,16 @@ def _fit(
     blank = Solution(**{**vars(blank), "value": value})
     never = jnp.full_like(alpha, jnp.inf)
     first = _State(
-        params, optimizer_state, blank, slope, never, alpha, jnp.int32(0), jnp.array(True)
+        params, optimizer_state, blank, slope, never, never, jnp.int32(0), jnp.array(True), never
     )
-    last = lax.while_loop(lambda state: state.running, step, first)
+    last = lax.while_loop(lambda carry: carry[0].running, step, (first, first))[1]
 
     units = _units(reward_fn, last.params)
     hidden = (_hidden_norm(reward_fn, last.params, units, last.slope) * alpha).astype(alpha.dtype)
     last = last._replace(gradient_norm=jnp.maximum(last.gradient_norm, hidden))
     # Linear rewards have no curved valleys to creep along, so the gradient is their only test.
     bent = (jnp.abs(units - _units(reward_fn, params)) > BENT * units).any()
-    levelled = may_level_off & bent & _has_levelled_off(last, observed, optimizer is _LBFGS)
+    levelled = by_default & bent & _has_levelled_off(last, observed, optimizer is _LBFGS)
     return Fit(
         params=last.params,
         log_likelihood=log_likelihood(last.solution, observed),

@@ -45,6 +45,17 @@ def test_another_optimiser_resumes_and_reports_that_it_has_not_converged():
     assert_allclose(resumed.params["weights"], whole.params["weights"])
 
 
+def test_float32_follows_the_valley_between_correlated_parameters(float32):
+    def rewards(params):
+        return -jnp.stack([params[1] * (200 + np.arange(30) / 30), jnp.full(30, params[0])], 1)
+
+    mdp = softdp.problems.replacement(30, 0.95, cost=4.0, wear=1.5)
+    data = 1e5 * softdp.occupancy(mdp, softdp.solve(mdp, 1.0).policy)
+    fit = irl.fit(mdp, rewards, np.zeros(2), data)
+    assert fit.converged
+    assert_allclose(fit.params, [4 + 200 * 1.5, 1.5], rtol=0.01)
+
+
 def network(layers):
     (first, bias), last = layers
     return jnp.tanh(np.linspace(-1, 1, 30, dtype=first.dtype)[:, None] @ first + bias) @ last
