@@ -21,6 +21,11 @@ from softdp._projection.target import Target
 SPARE = 4  # climbs that the scan may ask for in the first batch; one mode rarely needs more
 SLOPE = 6  # the second scan spans this many standard deviations on each side of the best peak
 FAR = 1e3  # the rays end at this multiple of the search range
+# Without a scan, each further start is the best of this many candidates. Their gradients cost
+# about as much as a few climbs.
+CANDIDATES = 256
+# Candidates spread from just outside the best peak to the search range, or this many of its widths.
+NEAREST, FARTHEST = 1.5, 5
 EDGE = 9.0  # a free coordinate this large is on the bound, in either precision
 CORE_SHARE = 0.75  # of the starts fill the search range; the rest try other scales
 CLEAR_DROP = 30  # roundings; a peak's width is measured where it has fallen by about this much
@@ -49,7 +54,7 @@ def survey(
     """Climb in two waves: one over the range around `centre`, then one around the best peak so far.
 
     Each has half of `starts`, spread evenly, and the starts from a scan with `lattice` points per
-    axis, unless that is 0.
+    axis. If that is 0, the second wave adds starts on steep slopes instead.
     """
     dim, dtype, size = len(centre), centre.dtype, -(-starts // 2)
     if lattice:
@@ -79,6 +84,8 @@ def survey(
             queue = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), queue, scanned, beyond)
         else:
             is_nan = (jnp.isnan(target.over(z)) & core).any()
+            steep = _steep(target, jax.random.fold_in(key, 1), middle, factor, radius, size, ~first)
+            queue = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), queue, steep)
         peaks = climb_wanted(target, queue, size + SPARE if lattice else size)
         best = jnp.argmax(peaks.log_mass())
         middle, factor = peaks.z[:, best], peaks.factor[..., best]
@@ -101,6 +108,31 @@ def survey(
     )
     undefined = is_nan.any() | (peaks.height == -jnp.inf).all()
     return Survey(modes, dataclasses.replace(target, level=level), undefined, unbounded, complete)
+
+
+def _steep(
+    target: Target, key: Array, peak: Array, factor: Array, radius: Array, size: int, wanted: Array
+) -> Starts:
+    """Starts at all distances from a peak, where the slope is steep for the depth below it.
+
+    A narrow mode has a small basin, which few starts would hit. On a Gaussian, the squared slope
+    over the depth is the curvature, so that ratio shows which candidates belong to a narrower one.
+    """
+    top, width = target.at(peak), jnp.linalg.norm(factor, axis=1, keepdims=True)
+    near, far = NEAREST * width, jnp.maximum(FARTHEST * width, radius[:, None] / 2)
+    spread = near * (far / near) ** np.linspace(0, 1, size, dtype=peak.dtype)[None]
+
+    def body(state: tuple) -> tuple:
+        count, best = state
+        noise = jax.random.normal(jax.random.fold_in(key, count), spread.shape, peak.dtype)
+        z = peak[:, None] + spread * noise
+        height, slope = jax.vmap(jax.value_and_grad(target.at), 1, -1)(z)
+        sharpness = total(times(factor.T, slope) ** 2, 0) / jnp.maximum(top - height, LEAST_DROP)
+        return count + 1, select(sharpness > best[0], (sharpness, z), best)
+
+    state = 0, (jnp.full(size, -jnp.inf, peak.dtype), spread)
+    sharpness, z = lax.while_loop(lambda s: wanted & (s[0] < CANDIDATES), body, state)[1]
+    return Starts(z, spread, sharpness > -jnp.inf)
 
 
 def _calibrated(target: Target, z: Array, height: Array, factor: Array) -> Array:

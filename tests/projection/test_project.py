@@ -126,6 +126,14 @@ def test_a_mixture_finds_three_modes_from_every_key(float32, means, sigma):
         jax.eval_shape(jax.grad(drawn), fits.distribution.log_weights)
 
 
+def test_a_narrower_but_heavier_mode_is_found_in_six_dimensions():
+    sigma, weights = np.array([1, 0.35]), np.array([0.3, 0.7])
+    for seed, means in enumerate(np.random.default_rng(0).uniform(-3, 3, (20, 2, 6))):
+        q_fn = Partial(bells, means, sigma, weights)
+        fit = project(q_fn, 1.0, Gaussian(6), key=jax.random.key(seed))
+        assert abs(fit.objective - np.log(0.7)) < 0.02, seed
+
+
 def test_a_bounded_uniform_with_a_bad_lane():
     fits = bounded_uniform(jnp.array([0.25, 100.0, -1.0]), np.tile([-np.inf, 0, 0], (3, 1)))
     assert list(fits.status) == [Status.CONVERGED, Status.CONVERGED, Status.INVALID]
