@@ -61,15 +61,23 @@ class Fit:
     """The result of `fit`.
 
     Attributes:
-        params: the estimate.
-        log_likelihood: Σ count · log π there.
-        converged: whether `gradient_norm` fell to the tolerance. By default, a nonlinear reward
+        params: The estimate, with the structure of the starting point.
+        log_likelihood: Σ count · log π at the estimate.
+        converged: Whether `gradient_norm` fell to the tolerance. By default, a nonlinear reward
             has also converged if its likelihood has levelled off as far as the data can tell.
-        gradient_norm: the largest entry of the mean log-likelihood's gradient, with each
-            parameter measured by its effect on rewards/α, so that its unit does not matter.
-        steps: optimiser steps taken.
-        solution: the model solved at `params`.
-        optimizer_state: with `params` and `solution.value`, what `fit` needs to carry on.
+        gradient_norm: The largest entry of the mean log-likelihood's gradient. Each parameter is
+            measured by its effect on rewards/α, so that its unit does not matter.
+        steps: The number of the optimiser's steps that led to the estimate.
+        solution: The `softdp.Solution` of the model with the fitted rewards.
+        optimizer_state: The optimiser's state, with which `fit` can carry on.
+
+    Example:
+        >>> import jax.numpy as jnp, softdp
+        >>> mdp = softdp.problems.forest()
+        >>> seen = jnp.array([[30, 10], [30, 10], [30, 10]])
+        >>> fit = softdp.irl.fit(mdp, jnp.asarray, jnp.zeros((3, 2)), seen)  # one reward per pair
+        >>> print(fit.converged, fit.solution.policy[0].round(2))
+        True [0.75 0.25]
     """
 
     params: Any
@@ -83,10 +91,24 @@ class Fit:
 
 @lenient
 def counts(mdp: MDP, trajectories: Episodes) -> Array:
-    """How often each action was taken in each state: `[S, A]`, or `[T, S, A]` with a horizon.
+    """Count how often each action was taken in each state.
 
     Args:
-        trajectories: a `Trajectory`, or a list of `(states, actions)` sequences of any lengths.
+        mdp: The model, which gives the numbers of states and actions, and any horizon.
+        trajectories: A `softdp.Trajectory`, or a list with the `(states, actions)` of each
+            episode. Those are two sequences of integers, and episodes may differ in length.
+
+    Returns:
+        Floating-point counts of shape `[S, A]`, or `[T, S, A]` with a horizon.
+
+    Raises:
+        ValueError: If a state, an action or a time is out of range, or there are no episodes.
+
+    Example:
+        >>> import softdp
+        >>> episodes = [([0, 1, 2], [0, 0, 1]), ([0], [0])]
+        >>> print(softdp.irl.counts(softdp.problems.forest(), episodes).tolist())
+        [[2.0, 0.0], [1.0, 0.0], [0.0, 1.0]]
     """
     arrays_of(mdp)
     episodes: list[tuple[ArrayLike, ArrayLike, Array | bool]]
@@ -120,7 +142,24 @@ def counts(mdp: MDP, trajectories: Episodes) -> Array:
 
 
 def log_likelihood(solution: Solution, counts: Array) -> Array:
-    """Σ count · log π, per lane, for `[S, A]` counts, or `[T, S, A]` with a horizon."""
+    """Compute Σ count · log π, the log-likelihood of observed choices under a solution's policy.
+
+    It is differentiable through the solve, so it can serve as a loss of your own.
+
+    Args:
+        solution: The result of `softdp.solve`, which may be a batch.
+        counts: Counts of shape `[S, A]`, or `[T, S, A]` with a horizon.
+
+    Returns:
+        The `[...]` log-likelihoods, one for each lane.
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.problems.forest()
+        >>> seen = softdp.irl.counts(mdp, [([0, 1, 2], [0, 0, 1])])
+        >>> print(f"{softdp.irl.log_likelihood(softdp.solve(mdp, 1.0), seen):.1f}")
+        -7.9
+    """
     terms = counts * jnp.where(counts == 0, 0, solution.log_policy)
     return terms.sum(range(solution.status.ndim, terms.ndim))
 
@@ -139,20 +178,39 @@ def fit(
     init: ArrayLike | None = None,
     optimizer_state: Any = None,
 ) -> Fit:
-    """Find the parameters under which the observed choices are likeliest.
+    """Find the parameters of a reward under which the observed choices are likeliest.
 
-    Each solve starts from the values of the one before. Check `converged` in the result.
+    It does not raise an error when it stops short, so check `converged` in the result. It works
+    under `jit` and `vmap`, and is not differentiable.
 
     Args:
-        mdp: one model. Its rewards are replaced, but what it forbids stays forbidden.
-        reward_fn: `params -> [S, A]` rewards.
-        params: the starting point, any pytree of floats.
-        data: an array of counts, shaped as `counts` gives them, or anything that `counts` takes.
-        alpha: the temperature, > 0.
-        optimizer: any optax optimiser; L-BFGS by default.
-        tol: for `Fit.gradient_norm`; by default 1e-8 in float64 and 1e-4 in float32. If it
-            is given, nothing else counts as convergence.
-        init, optimizer_state: a warm start for the values and the optimiser.
+        mdp: One model. Its rewards are replaced, but what it forbids stays forbidden.
+        reward_fn: A differentiable function from the parameters to `[S, A]` rewards.
+        params: The starting point, which is any pytree of floats.
+        data: Counts of shape `[S, A]`, or `[T, S, A]` with a horizon, or any episodes that
+            `counts` takes. Choices in terminal states are ignored.
+        alpha: The scalar temperature > 0 at which the choices were made.
+        optimizer: Any optax optimiser. The default is L-BFGS.
+        max_steps: The most steps of the optimiser.
+        tol: Stop once `gradient_norm` is this small; nothing else then counts as convergence. The
+            default is 1e-8 in float64. In float32 it is 1e-4, and the fit goes on for as long as
+            the likelihood still rises.
+        init: Values for the first solve to start from, shaped as `solution.value`.
+        optimizer_state: The `optimizer_state` of an earlier `Fit`, to carry on from it.
+
+    Returns:
+        A `Fit`, with the estimate in `params` and the solved model in `solution`.
+
+    Raises:
+        ValueError: If the data are empty or hold a forbidden action, or a shape is wrong.
+
+    Example:
+        >>> import softdp
+        >>> mdp = softdp.problems.forest()
+        >>> seen = 1000 * softdp.solve(mdp, 1.0).policy  # the expected counts
+        >>> fit = softdp.irl.fit(mdp, lambda scale: scale * mdp.rewards, 0.2, seen)
+        >>> print(fit.converged, f"{fit.params:.2f}")
+        True 1.00
     """
     arrays_of(mdp)
     checks = Checks()

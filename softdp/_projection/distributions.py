@@ -28,14 +28,17 @@ _CHOICE = (
 
 @record
 class Normals:
-    """A mixture of K Gaussians; K = 1 for the `Gaussian` family.
+    """A mixture of K Gaussians, as fitted for `softdp.GaussianMixture` or `softdp.Gaussian`.
 
-    With bounds, the fields describe z, and the action is low + (high − low) Φ(z).
+    With bounds, the action is low + (high − low) Φ(z), where Φ is the normal distribution
+    function. The fields and moments then describe z, while `sample` and `log_prob` use actions.
+    The shapes leave out any leading batch axes, which come from `vmap`.
 
     Attributes:
-        log_weights: `[K]`.
-        means: `[K, D]`.
-        factors: `[K, D, D]`, the lower Cholesky factors of the covariances.
+        log_weights: The logarithms of the components' weights, `[K]`.
+        means: The components' means, `[K, D]`.
+        factors: The lower Cholesky factors of their covariances, `[K, D, D]`.
+        bounds: The box of actions, with `low` and `high`, or None.
     """
 
     log_weights: Array
@@ -45,31 +48,40 @@ class Normals:
 
     @property
     def weights(self) -> Array:
+        """The weights of the components, `[K]`."""
         return jnp.exp(self.log_weights)
 
     @property
     @lenient
     def covariances(self) -> Array:
-        """`[K, D, D]`, of each component."""
+        """The covariances of the components, `[K, D, D]`."""
         return times(self.factors, self.factors.mT)
 
     @property
     @lenient
     def mean(self) -> Array:
-        """`[D]`, of the whole mixture."""
+        """The mean of the whole mixture, `[D]`."""
         return (self.weights[..., None] * self.means).sum(-2)
 
     @property
     @lenient
     def covariance(self) -> Array:
-        """`[D, D]`, of the whole mixture."""
+        """The covariance of the whole mixture, `[D, D]`."""
         offsets = self.means - self.mean[..., None, :]
         moments = self.covariances + offsets[..., None] * offsets[..., None, :]
         return (self.weights[..., None, None] * moments).sum(-3)
 
     @lenient
     def sample(self, key: Array, shape: Shape = ()) -> Array:
-        """Actions, `[*shape, *batch, D]`."""
+        """Draw actions.
+
+        Args:
+            key: A JAX random key.
+            shape: The number of draws, or their shape.
+
+        Returns:
+            Actions of shape `[*shape, *batch, D]`.
+        """
         first, second = jax.random.split(key)
         shape = (*_as_tuple(shape), *self.log_weights.shape[:-1])
         chosen = jax.random.categorical(first, self.log_weights, shape=shape)
@@ -83,7 +95,14 @@ class Normals:
 
     @lenient
     def log_prob(self, u: ArrayLike) -> Array:
-        """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
+        """Compute the log-density of actions.
+
+        Args:
+            u: Actions, `[..., D]`, whose leading axes broadcast against the batch.
+
+        Returns:
+            The `[...]` log-densities, which are −inf where an action cannot occur.
+        """
         u = _action(u, self.means)
         z = u if self.bounds is None else self.bounds.unsquash(u)
         density = self._log_density((z[..., None, :] - self.means)[..., None])[..., 0]
@@ -161,7 +180,10 @@ class Normals:
 
 @record
 class Flat:
-    """The uniform distribution on the box from `low` to `high`, both `[D]`."""
+    """The uniform distribution on a box, as fitted for `softdp.Uniform`.
+
+    The shapes leave out any leading batch axes, which come from `vmap`.
+    """
 
     # With bounds these are angles, and an edge is their sine. The best edge is often the bound
     # itself, which is then a smooth optimum.
@@ -178,33 +200,52 @@ class Flat:
 
     @property
     def low(self) -> Array:
+        """The lower corner, `[D]`."""
         return self._edges()[0]
 
     @property
     def high(self) -> Array:
+        """The upper corner, `[D]`."""
         return self._edges()[1]
 
     @property
     @lenient
     def mean(self) -> Array:
+        """The centre of the box, `[D]`."""
         return (self.low + self.high) / 2
 
     @property
     @lenient
     def covariance(self) -> Array:
+        """The diagonal covariance, `[D, D]`."""
         variance = (self.high - self.low) ** 2 / 12
         return variance[..., None] * jnp.eye(variance.shape[-1], dtype=variance.dtype)
 
     @lenient
     def sample(self, key: Array, shape: Shape = ()) -> Array:
-        """Actions, `[*shape, *batch, D]`."""
+        """Draw actions.
+
+        Args:
+            key: A JAX random key.
+            shape: The number of draws, or their shape.
+
+        Returns:
+            Actions of shape `[*shape, *batch, D]`.
+        """
         low, high = self._edges()
         unit = jax.random.uniform(key, (*_as_tuple(shape), *low.shape), low.dtype, -1, 1)
         return Bounds(low, high).place(unit)
 
     @lenient
     def log_prob(self, u: ArrayLike) -> Array:
-        """The log-density of `u[..., D]`, whose leading axes broadcast against the batch."""
+        """Compute the log-density of actions.
+
+        Args:
+            u: Actions, `[..., D]`, whose leading axes broadcast against the batch.
+
+        Returns:
+            The `[...]` log-densities, which are −inf where an action cannot occur.
+        """
         low, high = self._edges()
         return _inside(_action(u, low), low, high) - jnp.log(high - low).sum(-1)
 

@@ -32,7 +32,7 @@ class Family:
 
     @property
     def starts(self) -> int:
-        """How many evenly spread points the search climbs from, by default; few beside a scan."""
+        """The default for the `starts` of `project`. It is small where a scan adds others."""
         return 8 if self.dim in POINTS else 32 * min(self.dim, 8)
 
     @property
@@ -67,12 +67,37 @@ class Family:
 
 @dataclasses.dataclass(frozen=True)
 class Gaussian(Family):
-    """Gaussians with full covariance."""
+    """The family of Gaussians with full covariance, for `project`.
+
+    A fit settles on the heaviest mode, or covers several that lie close together. Its
+    `distribution` is a mixture with one component.
+
+    Args:
+        dim: The number of entries of an action.
+
+    Example:
+        >>> import softdp
+        >>> family = softdp.Gaussian(4)
+        >>> print(family, family.starts)  # `project` searches for modes from this many points
+        Gaussian(dim=4) 128
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Uniform(Family):
-    """Uniform distributions on boxes whose sides follow the axes."""
+    """The family of uniform distributions on boxes whose sides follow the axes, for `project`.
+
+    The `distribution` of a fit has the corners `low` and `high`.
+
+    Args:
+        dim: The number of entries of an action.
+
+    Example:
+        >>> import softdp
+        >>> family = softdp.Uniform(2)  # rectangles
+        >>> print(family.dim, family == softdp.Uniform(2))  # equal families share compiled code
+        2 True
+    """
 
     def around(self, peak: Normals) -> Distribution:
         centre = peak.means[0]
@@ -85,12 +110,26 @@ class Uniform(Family):
 
 @dataclasses.dataclass(frozen=True)
 class GaussianMixture(Family):
-    """Mixtures of `components` Gaussians, each with full covariance."""
+    """The family of mixtures of Gaussians, each with full covariance, for `project`.
+
+    The heaviest modes get one component each. Spare components share a mode, to fit its shape.
+
+    Args:
+        dim: The number of entries of an action.
+        components: The number of Gaussians.
+
+    Example:
+        >>> import softdp
+        >>> family = softdp.GaussianMixture(dim=4, components=3)
+        >>> print(family.starts)  # it needs every mode, so `project` searches from more points
+        3072
+    """
 
     components: int
 
     @property
     def starts(self) -> int:
+        """The default for the `starts` of `project`, which grows with the components."""
         return self.components * (64 if self.dim == 1 else 1024)
 
     @property

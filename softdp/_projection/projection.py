@@ -31,17 +31,17 @@ MOST_BLUR = 0.3  # the rounding of an action, in standard deviations
 
 @record
 class Projection:
-    """The result of `project`.
+    """The result of `softdp.project`.
 
     Attributes:
-        distribution: the policy, with `sample(key, shape)` and `log_prob(u)`.
-        objective: E[Q − α log π], which is α (`log_z` − `kl`).
-        standard_error: of `objective`; at most 0.003 α in a fit that settled.
-        log_z: log ∫ exp(Q/α) du, over the modes that the search found. NaN where it could not
-            be estimated to a standard error of 0.01.
-        kl: KL(π ‖ exp(Q/α)/Z); NaN where `log_z` is.
-        iterations: the gradients of the objective that the fit took.
-        status: a `Status`.
+        distribution: The fitted policy, with `sample(key, shape)` and `log_prob(u)`.
+        objective: E[Q − α log π], which equals α (`log_z` − `kl`).
+        standard_error: The standard error of `objective`, at most 0.003α if the fit converged.
+        log_z: The logarithm of Z = ∫ exp(Q/α) du, over the modes that the search found. It is NaN
+            if it could not be estimated to a standard error of 0.01.
+        kl: KL(π ‖ exp(Q/α)/Z), which is NaN where `log_z` is.
+        iterations: The number of gradients of the objective that the fit took.
+        status: A `softdp.Status` code.
     """
 
     distribution: Distribution
@@ -74,30 +74,45 @@ def project(
     max_iter: int = 1000,
     strict: bool = True,
 ) -> Projection:
-    """The member of a family nearest to exp(Q/α)/Z in KL(π ‖ ·): argmax E[Q − α log π].
+    """Fit a family of distributions to the soft policy exp(Q/α)/Z over a continuous action.
 
-    Works under `jit` and `vmap`. It is not differentiable, and a derivative raises a `TypeError`.
-    As with `jit`, `q_fn` must be pure, and a new function compiles anew. The arguments of a
-    `jax.tree_util.Partial` do not.
+    The fit minimises KL(π ‖ exp(Q/α)/Z), which is to maximise E[Q − α log π]. It works under
+    `jit` and `vmap`, and is not differentiable. As with `jit`, each new `q_fn` compiles anew, but
+    new arguments of a `jax.tree_util.Partial` do not.
 
     Args:
-        q_fn: from an action `[D]` to a scalar; continuous, and differentiable almost everywhere.
-        alpha: a scalar temperature > 0.
+        q_fn: A pure function from an action `[D]` to a scalar. It must be continuous, and
+            differentiable almost everywhere.
+        alpha: A scalar temperature > 0.
         family: `Gaussian(D)`, `Uniform(D)` or `GaussianMixture(D, components)`.
-        key: for the estimates. In three or more dimensions, it also places the starts.
-        bounds: `(low, high)`, scalars or `[D]`. The integral and the samples stay in this box.
-        search: `(low, high)`, where to look for modes if there are no bounds. A lone mode is
-            found wherever it is.
-        starts: how many evenly spread points the search climbs from.
-        scan: in one or two dimensions, the points per axis of the scans that pick further starts.
-            By default 2,048 and 80. A mode that no point hits may be missed.
-        max_iter: the most gradients of the objective in the fit from one mode.
-        strict: if False, return the last iterate of a fit that did not settle.
+        key: A JAX random key for the estimates. In three or more dimensions, it also places the
+            starts of the search for modes.
+        bounds: A box `(low, high)` of scalars or `[D]` arrays, which holds the integral and the
+            samples.
+        search: The box `(low, high)` in which to look for modes if there are no bounds. A lone
+            mode is found wherever it is.
+        starts: The number of evenly spread points that the search climbs from. The default is
+            `family.starts`.
+        scan: The points per axis of the scans that pick further starts, in one or two dimensions.
+            The defaults are 2,048 and 80.
+        max_iter: The most gradients of the objective in the fit from one mode.
+        strict: If False, return the last iterate of a fit that did not settle.
+
+    Returns:
+        A `~softdp._projection.projection.Projection`, with the fitted `distribution`, its
+        `objective`, its `kl` from the soft policy, and a `status`.
 
     Raises:
-        ValueError: for bad input, or a Q that gives NaN. If that is traced, the status is
-            `INVALID` and the numbers are NaN instead.
-        ConvergenceError: if the fit runs away or does not settle. If that is traced, see `status`.
+        ValueError: If the input is bad, or Q gives NaN. Under `jit`, the status is `INVALID` and
+            the numbers are NaN instead.
+        ConvergenceError: If the fit runs away or does not settle. Under `jit`, read `status`.
+
+    Example:
+        >>> import jax, softdp
+        >>> q_fn, key = lambda u: -((u[0] - 3) ** 2), jax.random.key(0)
+        >>> policy = softdp.project(q_fn, 0.5, softdp.Gaussian(1), key=key).distribution
+        >>> print(policy.mean.round(2), policy.covariance.round(2), policy.sample(key, 5).shape)
+        [3.] [[0.25]] (5, 1)
     """
     if not isinstance(family, Family):
         raise TypeError(

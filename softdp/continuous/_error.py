@@ -14,11 +14,27 @@ from softdp.continuous._solution import Solution
 
 @lenient
 def discretisation_error(solution: Solution) -> jax.Array:
-    """An estimate, not a bound, of |V − the continuous problem's V| at the grid states: `[..., S]`.
+    """Estimate how far the values are from those of the continuous problem.
 
-    It solves `model.refined()` and doubles the change, which is right if halving the spacings
-    halves the error. For a smooth V they quarter it, and the estimate is 1.5 times too large.
-    Unless clipping is the model, it adds twice the change from a box that is twice as wide.
+    It solves the problem again at half the spacings and doubles the change, which is right if
+    halving the spacings halves the error. For a smooth V they quarter it, and the estimate is 1.5
+    times too large. Unless clipping is part of the problem, it adds twice the change that comes
+    from a box twice as wide. The result is an estimate, not a bound.
+
+    Args:
+        solution: The result of `solve`.
+
+    Returns:
+        The estimated absolute error at each grid state, `[..., S]`.
+
+    Example:
+        >>> from softdp import continuous
+        >>> grid = continuous.Grid(-2, 2, 21)
+        >>> step, reward = lambda x, u, noise: (x + u) / 2, lambda x, u: -(x @ x + u @ u)
+        >>> model = continuous.discretise(step, reward, 0.9, states=grid, actions=grid)
+        >>> error = continuous.discretisation_error(continuous.solve(model, 0.5))
+        >>> print(f"{error.max():.2f}")
+        0.08
     """
     if not isinstance(solution, Solution):
         raise TypeError("expected the result of continuous.solve; softdp.solve knows no grids")

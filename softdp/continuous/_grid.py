@@ -22,12 +22,22 @@ ROUNDING = 16  # dynamics that stop at the edge may overshoot it by this many un
 class Grid:
     """Evenly spaced points on a box, numbered in C order.
 
-    Each argument is a scalar, or has one entry per axis.
+    Each argument is a scalar, or has one entry for each axis. A grid cannot be traced.
 
     Args:
-        low, high: the corners. Both are grid points, except that a periodic axis omits `high`.
-        shape: the number of points, at least 2.
-        periodic: whether the axis wraps around, as an angle does.
+        low: The lower corner, which is a grid point.
+        high: The upper corner. It is a grid point too, except on a periodic axis.
+        shape: The number of points on each axis, at least 2.
+        periodic: Whether the axis wraps around, as an angle does.
+
+    Raises:
+        ValueError: If the box is empty, or the arguments differ in length.
+
+    Example:
+        >>> from softdp import continuous
+        >>> grid = continuous.Grid([0, -1], [360, 1], [4, 3], periodic=[True, False])
+        >>> print(grid.size, *grid.axes)
+        12 [  0.  90. 180. 270.] [-1.  0.  1.]
     """
 
     low: tuple[float, ...]
@@ -61,30 +71,33 @@ class Grid:
 
     @property
     def dim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of points."""
         return math.prod(self.shape)
 
     @property
     def spacing(self) -> np.ndarray:
+        """The `[dim]` distances between neighbouring points."""
         return np.subtract(self.high, self.low) / (np.add(self.shape, self.periodic) - 1)
 
     @property
     def axes(self) -> list[np.ndarray]:
-        """The coordinates along each axis."""
+        """The coordinates along each axis, as a list of `dim` arrays."""
         sides = zip(self.low, self.high, self.shape, self.periodic, strict=True)
         return [np.linspace(low, high, n, endpoint=not wraps) for low, high, n, wraps in sides]
 
     @property
     def points(self) -> np.ndarray:
-        """`[size, dim]`."""
+        """The `[size, dim]` coordinates of all points."""
         return _product(self.axes)
 
     @property
     def weights(self) -> np.ndarray:
-        """`[size]`, the trapezoid rule."""
+        """The `[size]` weights of the trapezoid rule, which sum to the volume of the box."""
         rules = [
             np.ones(n) if wraps else np.r_[0.5, np.ones(n - 2), 0.5]
             for n, wraps in zip(self.shape, self.periodic, strict=True)
@@ -92,13 +105,20 @@ class Grid:
         return _product(rules).prod(1) * self.spacing.prod()
 
     def refined(self) -> "Grid":
-        """The same box at half the spacing."""
+        """Return the grid on the same box with half the spacing."""
         shape = 2 * np.array(self.shape) - 1 + self.periodic
         return Grid(self.low, self.high, shape, self.periodic)
 
     @lenient
     def outside(self, x: jax.Array) -> jax.Array:
-        """`[..., dim]`, whether `x[..., dim]` is past an end of the axis by more than rounding."""
+        """Tell on which axes a point lies outside the box by more than rounding.
+
+        Args:
+            x: An array of points, `[..., dim]`.
+
+        Returns:
+            Flags of shape `[..., dim]`, which are False on a periodic axis.
+        """
         low, high = np.array(self.low), np.array(self.high)
         slack = ROUNDING * np.finfo(x.dtype).eps * np.maximum(abs(low), abs(high))
         beyond = (x < (low - slack).astype(x.dtype)) | (x > (high + slack).astype(x.dtype))
@@ -106,9 +126,13 @@ class Grid:
 
     @lenient
     def corners(self, x: Array) -> tuple[Array, Array]:
-        """The `[2^dim]` points around `x[dim]` and their multilinear weights.
+        """Find the grid points around a point, and their multilinear weights.
 
-        A state outside the box counts as the nearest one inside it.
+        Args:
+            x: One point, `[dim]`. Outside the box, it counts as the nearest point inside.
+
+        Returns:
+            The numbers of the grid points and their weights, both of shape `[2**dim]`.
         """
         sides = []
         for axis, (n, step) in enumerate(zip(self.shape, self.spacing.tolist(), strict=True)):
@@ -126,14 +150,33 @@ class Grid:
 
     @lenient
     def interpolate(self, values: Array, x: Array) -> Array:
-        """`values[size]` at one state `x[dim]`."""
+        """Interpolate multilinearly between the grid points.
+
+        Args:
+            values: The `[size]` values at the grid points.
+            x: One point, `[dim]`.
+
+        Returns:
+            The scalar value at `x`.
+        """
         index, weights = self.corners(x)
         return (weights * take(values, index)).sum()
 
 
 @dataclasses.dataclass(frozen=True)
 class Normal:
-    """Standard normal noise with `dim` entries, each on `size` Gauss-Hermite points."""
+    """Standard normal noise, which `discretise` integrates by Gauss-Hermite quadrature.
+
+    Args:
+        dim: The number of independent entries of the noise.
+        size: The number of nodes for each entry, which makes `size**dim` nodes in all.
+
+    Example:
+        >>> from softdp import continuous
+        >>> nodes, probabilities = continuous.Normal(1, size=3).rule()
+        >>> print(nodes[:, 0].round(2), probabilities.round(2))
+        [-1.73  0.    1.73] [0.17 0.67 0.17]
+    """
 
     dim: int = 1
     size: int = 7
@@ -143,11 +186,12 @@ class Normal:
         count("size", self.size)
 
     def rule(self) -> tuple[np.ndarray, np.ndarray]:
-        """Nodes `[N, dim]` and probabilities `[N]`."""
+        """Return the `[N, dim]` nodes and their `[N]` probabilities."""
         nodes, weights = np.polynomial.hermite_e.hermegauss(self.size)
         return _product([nodes] * self.dim), _product([weights / weights.sum()] * self.dim).prod(1)
 
     def refined(self) -> "Normal":
+        """Return the same noise with twice the nodes for each entry."""
         return Normal(self.dim, 2 * self.size)
 
 

@@ -32,10 +32,21 @@ class ProjectedSolution:
     """The result of `projected_policy_iteration`, at the S grid states.
 
     Attributes:
-        distribution: the policy, with a leading axis of S.
-        history: `[iterations, S]`, the soft value of each policy in turn. It never falls.
-        optimal: the unrestricted `Solution`.
-        converged: whether the values stopped rising.
+        distribution: The policy, as a distribution with a leading axis of length S.
+        history: The soft value of each policy in turn, `[iterations, S]`. It never falls.
+        optimal: The `Solution` whose policy is not restricted to the family.
+        family: The family of the policy.
+        converged: Whether the values stopped rising.
+
+    Example:
+        >>> import jax, softdp
+        >>> from softdp import continuous
+        >>> grid, key = continuous.Grid(-2, 2, 21), jax.random.key(0)
+        >>> step, reward = lambda x, u, noise: (x + u) / 2, lambda x, u: -(x @ x + u @ u)
+        >>> model = continuous.discretise(step, reward, 0.9, states=grid, actions=grid)
+        >>> result = continuous.projected_policy_iteration(model, 0.5, softdp.Uniform(1), key=key)
+        >>> print(result.converged, result.distribution.sample(key).shape)
+        True (21, 1)
     """
 
     distribution: Distribution
@@ -46,16 +57,24 @@ class ProjectedSolution:
 
     @property
     def value(self) -> Array:
-        """`[S]`, the soft value of `distribution`."""
+        """The soft value of `distribution` at each grid state, `[S]`."""
         return self.history[-1]
 
     @property
     def gap(self) -> Array:
-        """`[S]`, V* − `value`: what the family gives up."""
+        """The optimal value less `value`, `[S]`, which is what the family gives up."""
         return self.optimal.discrete.value - self.value
 
     def policy(self, x: ArrayLike, *, key: Array) -> Distribution:
-        """The policy at any one state `x[X]`: the projection of its own Q."""
+        """Compute the policy at any state, by projecting its own Q there.
+
+        Args:
+            x: One state, `[X]`.
+            key: A JAX random key.
+
+        Returns:
+            A distribution over actions, with `sample` and `log_prob`.
+        """
         model, alpha, x = self.optimal.model, self.optimal.alpha, self.optimal._states(x)
         return project_at(model, self.value, alpha, x, self.family, key).distribution
 
@@ -71,22 +90,40 @@ def projected_policy_iteration(
     max_iter: int = 50,
     strict: bool = True,
 ) -> ProjectedSolution:
-    """Alternate soft evaluation of a policy with `project` at every grid state, starting from Q*.
+    """Find a good policy within a family, by the exact form of soft actor-critic.
 
-    A policy is evaluated on its own quadrature points, not on the action grid. A state keeps its
-    old policy unless the new one is better. The loop runs in Python, so it cannot be traced
-    or differentiated.
+    Starting from the optimal Q, it alternates `softdp.project` at every grid state with soft
+    evaluation of the result. A state keeps its old policy unless the new one is better. A policy
+    is evaluated on its own quadrature points, not on the action grid. The loop runs in Python, so
+    it cannot be traced or differentiated.
 
     Args:
-        alpha: one temperature > 0.
-        tol: stop once no value rises by more than `tol` nats a step, which is `tol` · α/(1 − γ)
-            if episodes never end.
-        max_iter: the most policies to evaluate.
-        strict: if False, return the last policy when `max_iter` is reached.
+        model: The result of `discretise`, with a `Grid` of actions.
+        alpha: One temperature > 0.
+        family: `softdp.Gaussian`, `softdp.Uniform` or `softdp.GaussianMixture`.
+        key: A JAX random key, for the projections.
+        tol: Stop once no value rises by more than `tol` nats for each step, which is
+            `tol` · α/(1 − γ) if episodes never end.
+        max_iter: The most policies to evaluate.
+        strict: If False, return the last policy when `max_iter` is reached.
+
+    Returns:
+        A `ProjectedSolution`, with the policy at the grid states and its `gap` to the optimum.
 
     Raises:
-        ValueError: if the optimal or the projected policy leaves the box too often; see `solve`.
-        TypeError: if the model's actions are discrete.
+        ValueError: If the optimal or the projected policy leaves the box of states too often.
+        TypeError: If the model's actions are discrete, or an argument is traced.
+        softdp.ConvergenceError: If the values still rise after `max_iter` policies.
+
+    Example:
+        >>> import jax, softdp
+        >>> from softdp import continuous
+        >>> grid, key = continuous.Grid(-2, 2, 21), jax.random.key(0)
+        >>> step, reward = lambda x, u, noise: (x + u) / 2, lambda x, u: -(x @ x + u @ u)
+        >>> model = continuous.discretise(step, reward, 0.9, states=grid, actions=grid)
+        >>> result = continuous.projected_policy_iteration(model, 0.5, softdp.Uniform(1), key=key)
+        >>> print(f"{result.gap.mean():.1f}")  # the price of a uniform policy
+        0.9
     """
     _require_concrete(model, alpha, key, tol, max_iter)
     if isinstance(model, Model):

@@ -116,13 +116,20 @@ def _rows(system: System, states: Array, actions: Array) -> Rows:
 
 @record
 class Model:
-    """The result of `discretise`.
+    """A problem with continuous states on its grids, as `discretise` returns it.
 
     Attributes:
-        mdp: an ordinary `MDP` on `states.points` and `actions.points`, or the discrete actions.
-        states: the `Grid` of states.
-        actions: the `Grid` of actions, or their number if they are discrete.
-        clip: for each axis of the states, whether clipping to the box is part of the model.
+        mdp: The finite `softdp.MDP` on the grid points, with next states clipped to the box.
+        actions: The `Grid` of actions, or their number if they are discrete.
+        clip: For each axis of the states, whether clipping to the box is part of the problem.
+
+    Example:
+        >>> from softdp import continuous
+        >>> grid = continuous.Grid(-2, 2, 21)
+        >>> step, reward = lambda x, u, noise: (x + u) / 2, lambda x, u: -(x @ x + u @ u)
+        >>> model = continuous.discretise(step, reward, 0.9, states=grid, actions=grid)
+        >>> print(model.bounds, model.states.spacing)
+        ((-2.0,), (2.0,)) [0.2]
     """
 
     mdp: MDP
@@ -135,16 +142,17 @@ class Model:
 
     @property
     def states(self) -> Grid:
+        """The `Grid` of states."""
         return self._system.states
 
     @property
     def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The box of actions, as `project` takes it."""
+        """The corners `(low, high)` of the box of actions, as `softdp.project` takes them."""
         grid = self._action_grid("bounds")
         return grid.low, grid.high
 
     def refined(self) -> "Model":
-        """The same problem at half the spacings, and with twice the points of `Normal` noise."""
+        """Return the problem at half the spacings, with twice the nodes of `Normal` noise."""
         system = self._system
         return discretise(
             system.dynamics,
@@ -181,30 +189,40 @@ def discretise(
     clip: ArrayLike = False,
     done: Callable[[Array, Array, Array], Array] | None = None,
 ) -> Model:
-    """Interpolate between grid states, and integrate or sum over actions.
+    """Turn a problem with continuous states into a finite model on a grid.
 
+    A next state is shared among the grid points around it by multilinear interpolation.
     Derivatives reach the discount and whatever the functions close over.
 
     Args:
-        dynamics: `(x[X], u[D], noise[E]) -> [X]`, the next state. It is clipped to the box, or
-            wrapped on a periodic axis.
-        reward: `(x[X], u[D]) -> scalar`.
-        discount: a scalar in [0, 1), or 1 if episodes end.
-        states: the grid of states.
-        actions: a grid, which is integrated by the trapezoid rule; or a number of discrete
-            actions, which are summed without weights. Each `u` is then an integer scalar from 0.
-        noise: `Normal(E)`, or your own rule `(nodes[N, E], probabilities[N])`. If None, `dynamics`
-            is passed a single zero.
-        clip: whether states really stop at the edge of the box; one flag, or one for each axis.
+        dynamics: A function `(x[X], u[D], noise[E]) -> [X]` that gives the next state. That is
+            then clipped to the box, or wrapped on a periodic axis.
+        reward: A function `(x[X], u[D]) -> scalar`. A reward of −inf forbids the action.
+        discount: A scalar in [0, 1), or 1 if episodes end.
+        states: The `Grid` of states, with X axes.
+        actions: A `Grid` with D axes, which is integrated by the trapezoid rule. Or a number of
+            discrete actions, which are summed. Each `u` is then an integer scalar, from 0.
+        noise: `Normal(E)`, or your own rule `(nodes[N, E], probabilities[N])`. If it is None,
+            `dynamics` is passed a single zero.
+        clip: Whether states really stop at the edge of the box, as one flag or one for each axis.
             Where they do not, `solve` refuses a model whose policy leaves the box too often.
-        done: `(x[X], u, next_x[X]) -> scalar`, whether this step ends the episode, or the chance
-            that it does. Its reward counts. `next_x` is not yet clipped, wrapped or interpolated.
+        done: A function `(x[X], u, next_x[X]) -> scalar` that says whether this step ends the
+            episode, or gives the chance that it does. `next_x` is not yet clipped or wrapped.
 
     Returns:
         The `Model`, for `solve`.
 
     Raises:
-        ValueError: if a function returns the wrong shape, or a bad value on the grid.
+        ValueError: If a function returns the wrong shape, or a bad value on the grid.
+        softdp.TooLargeError: If the table of transitions does not fit in memory.
+
+    Example:
+        >>> from softdp import continuous
+        >>> grid = continuous.Grid(-2, 2, 21)
+        >>> step, reward = lambda x, u, noise: (x + u) / 2, lambda x, u: -(x @ x + u @ u)
+        >>> model = continuous.discretise(step, reward, 0.9, states=grid, actions=grid)
+        >>> print(model.mdp.num_states, model.mdp.num_actions)
+        21 21
     """
     if not isinstance(states, Grid):
         raise TypeError("states must be a softdp.continuous.Grid")

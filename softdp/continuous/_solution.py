@@ -38,21 +38,41 @@ COARSE = 1
 
 
 class CoarseActionsWarning(UserWarning):
-    """The policy is narrower than the action spacing, so the integral over actions is inexact."""
+    """The policy is narrower than the spacing of the actions, so that spacing limits the values.
+
+    The best action may lie between two grid points. `discretisation_error` estimates what that
+    costs. Samples and densities are not limited in this way, as they refine the grid themselves.
+
+    Example:
+        >>> import warnings
+        >>> from softdp import continuous
+        >>> with warnings.catch_warnings():  # refuse a coarse grid in the solves of this block
+        ...     warnings.simplefilter("error", continuous.CoarseActionsWarning)
+    """
 
 
 @record
 class Solution:
-    """The result of `solve`. A method's result has the axes of α, then those of its arguments.
+    """The result of `solve`, which gives values and the policy at any state.
 
-    Discrete actions are integers `u[...]`, without the axis D. Integrals over them are plain sums,
-    so a density is a probability.
+    The result of a method has the axes of `alpha` first, and then those of its arguments.
+    Discrete actions are integers of shape `[...]`, without the axis D, and their density is a
+    probability.
 
     Attributes:
-        model: the `Model`.
-        alpha: `[...]`.
-        discrete: the `softdp.Solution` of `model.mdp`. Its `error_bound` covers that discrete
-            model only; see `discretisation_error`.
+        model: The `Model` that was solved.
+        alpha: The `[...]` temperatures.
+        discrete: The `softdp.Solution` of `model.mdp`. Its `error_bound` covers that finite model,
+            and `discretisation_error` estimates the error of the grids.
+
+    Example:
+        >>> from softdp import continuous
+        >>> grid = continuous.Grid(-2, 2, 21)
+        >>> step, reward = lambda x, u, noise: (x + u) / 2, lambda x, u: -(x @ x + u @ u)
+        >>> model = continuous.discretise(step, reward, 0.9, states=grid, actions=grid)
+        >>> solution = continuous.solve(model, 0.5)
+        >>> print(f"{solution.q([1.0], [-0.2]):.2f} {solution.density([1.0], [-0.2]):.2f}")
+        -0.79 0.91
     """
 
     model: Model
@@ -60,33 +80,78 @@ class Solution:
     discrete: DiscreteSolution
 
     def value(self, x: ArrayLike) -> Array:
-        """α log ∫ exp(Q/α) du at the states `x[..., X]`; on the grid, this is `discrete.value`."""
+        """Compute V = α log ∫ exp(Q/α) du, with the integral taken on the grid of actions.
+
+        Args:
+            x: States, `[..., X]`.
+
+        Returns:
+            The `[...]` values. At the grid states, they are `discrete.value`.
+        """
         return _everywhere(_value, self, self._states(x))
 
     def q(self, x: ArrayLike, u: ArrayLike) -> Array:
-        """Q at the states `x[..., X]` and actions `u[..., D]`, which broadcast."""
+        """Compute the reward plus the discounted, interpolated value of the next state.
+
+        Args:
+            x: States, `[..., X]`.
+            u: Actions, `[..., D]`, whose leading axes broadcast against those of `x`.
+
+        Returns:
+            The `[...]` values of Q.
+        """
         return _everywhere(_q, self, self._states(x), self._actions(u))
 
     def log_density(self, x: ArrayLike, u: ArrayLike) -> Array:
-        """(Q − V)/α, and −inf outside the box of actions."""
+        """Compute the log-density of the optimal policy, (Q − V)/α.
+
+        Where the policy is narrower than the grid's spacing, it is normalised on finer cells.
+
+        Args:
+            x: States, `[..., X]`.
+            u: Actions, `[..., D]`, whose leading axes broadcast against those of `x`.
+
+        Returns:
+            The `[...]` log-densities, which are −inf outside the box of actions.
+        """
         return _everywhere(_log_density, self, self._states(x), self._actions(u))
 
     def density(self, x: ArrayLike, u: ArrayLike) -> Array:
-        """The density of the optimal policy."""
+        """Compute the density of the optimal policy, the exponential of `log_density`.
+
+        Args:
+            x: States, `[..., X]`.
+            u: Actions, `[..., D]`, whose leading axes broadcast against those of `x`.
+
+        Returns:
+            The `[...]` densities.
+        """
         return jnp.exp(self.log_density(x, u))
 
     def policy(self, x: ArrayLike) -> Array:
-        """`[..., A]`, the probabilities of the discrete or grid actions at the states `x[..., X]`.
+        """Compute the probabilities of the discrete actions, or of the points of the action grid.
 
-        On the grid, this is `discrete.policy`.
+        Args:
+            x: States, `[..., X]`.
+
+        Returns:
+            The `[..., A]` probabilities. At the grid states, they are `discrete.policy`.
         """
         return _everywhere(_policy, self, self._states(x))
 
     def sample(self, key: Array, x: ArrayLike) -> Array:
-        """One action `[..., D]` per state: a random grid action, spread over its cell.
+        """Draw one action for each state. A sample is not differentiable, but `log_density` is.
 
-        A discrete action is an integer `[...]`, or −1 where the values are NaN. A sample is not
-        differentiable; `log_density` is.
+        It picks a cell of the action grid, and then a uniform point in that cell. Where the policy
+        is narrower than the grid's spacing, it uses finer cells.
+
+        Args:
+            key: A JAX random key.
+            x: States, `[..., X]`.
+
+        Returns:
+            Actions of shape `[..., D]`. Discrete actions are integers of shape `[...]`, and are −1
+            where the values are NaN.
         """
         x = self._states(x)
         message = (
@@ -96,7 +161,19 @@ class Solution:
         return no_derivative(_sample(frozen(self), key, frozen(x)), (self, x), message)
 
     def project(self, x: ArrayLike, family: Family, *, key: Array, **options: Any) -> Projection:
-        """`softdp.project` at one state `x[X]` and one α, within the box of actions."""
+        """Fit a family to the policy at one state, within the box of actions.
+
+        The solution must have a single temperature.
+
+        Args:
+            x: One state, `[X]`.
+            family: The family of distributions, as in `softdp.project`.
+            key: A JAX random key.
+            **options: Further options of `softdp.project`.
+
+        Returns:
+            The result of `softdp.project`.
+        """
         x = self._states(x)
         if x.ndim > 1 or self.alpha.ndim:
             raise ValueError("project takes one state and one alpha; use jax.vmap for many")
@@ -104,9 +181,9 @@ class Solution:
 
     @property
     def coarseness(self) -> Array:
-        """`[..., S]`, the action spacing in standard deviations of the policy, at worst.
+        """The spacing of the actions in standard deviations of the policy, `[..., S]`.
 
-        It is 0 for discrete actions, whose sum is exact.
+        It is that of the worst axis, and is 0 for discrete actions, whose sum is exact.
         """
         if not isinstance(self.model.actions, Grid):
             return jnp.zeros_like(self.discrete.value)
@@ -114,7 +191,7 @@ class Solution:
 
     @property
     def too_coarse(self) -> Array:
-        """`[...]`, whether `coarseness` exceeds 1 in any state."""
+        """Whether `coarseness` exceeds 1 in any state, `[...]`."""
         return self.coarseness.max(-1) > COARSE
 
     def _states(self, x: ArrayLike) -> AnyArray:
@@ -135,16 +212,33 @@ class Solution:
 
 @lenient
 def solve(model: Model, alpha: ArrayLike, *, warn: bool = True, **options: Any) -> Solution:
-    """`softdp.solve` on `model.mdp`, at `[...]` temperatures > 0, with the same `options`.
+    """Solve a discretised problem, and check that its box of states is large enough.
 
-    With discrete actions, a temperature may also be 0.
+    Works under `jit`, `vmap` and differentiation.
+
+    Args:
+        model: The result of `discretise`.
+        alpha: `[...]` temperatures > 0. With discrete actions, they may also be 0.
+        warn: If False, do not issue a `CoarseActionsWarning`.
+        **options: Options of `softdp.solve`, such as `tol`.
+
+    Returns:
+        A `Solution`, which gives values, densities and samples at any state.
 
     Raises:
-        ValueError: if the optimal policy leaves the box of states often enough to matter, unless
-            the model has `clip`. If that is traced, the lane is `INVALID` and NaN instead.
+        ValueError: If the optimal policy leaves the box often enough to matter, along an axis
+            without `clip`. Under `jit`, the lane is `INVALID` and NaN instead.
 
     Warns:
-        CoarseActionsWarning: if `warn`, and the result is `too_coarse` and not traced.
+        CoarseActionsWarning: If the result is `too_coarse`, and is not traced.
+
+    Example:
+        >>> from softdp import continuous
+        >>> grid = continuous.Grid(-2, 2, 21)
+        >>> step, reward = lambda x, u, noise: (x + u) / 2, lambda x, u: -(x @ x + u @ u)
+        >>> model = continuous.discretise(step, reward, 0.9, states=grid, actions=grid)
+        >>> print(f"{continuous.solve(model, alpha=0.5).value([1.0]):.2f}")
+        -0.74
     """
     if not isinstance(model, Model):
         raise TypeError(f"expected the result of discretise, got {type(model).__name__}")
@@ -270,11 +364,12 @@ def _draw(model: Model, alpha: Array, value: Array, x: Array, luck: Array) -> Ar
     cells, finer_q, finer = _finer_cells(model, alpha, value, x)
     q = _grid_q(model, alpha, value, x)
     width = jnp.where(finer, cells.width, grid.spacing.astype(x.dtype))
-    u = jnp.where(finer, chosen(cells.centres, finer_q), chosen(grid.points, q))
-    u += width * (luck[1:] - 0.5)
+    centre = jnp.where(finer, chosen(cells.centres, finer_q), chosen(grid.points, q))
+    u = centre + width * (luck[1:] - 0.5)
     low, high = jnp.asarray(model.bounds, x.dtype)
     u = jnp.where(u < low, u + jnp.where(np.array(grid.periodic), high - low, 2 * (low - u)), u)
     u = jnp.clip(jnp.where(u > high, 2 * high - u, u), low, high)
+    u = jnp.where(_q(model, alpha, value, x, u) == -jnp.inf, centre, u)  # a cell partly forbidden
     return jnp.where(_is_undefined(q), jnp.nan, u)
 
 

@@ -92,6 +92,16 @@ def test_a_policy_narrower_than_the_grid_is_resolved():
     np.testing.assert_allclose([peak, slope], [-np.log(15 * np.pi * alpha), -1 / alpha], 5e-3)
 
 
+def test_a_sample_is_never_a_forbidden_action():
+    def reward(x, u):
+        return jnp.where(u[0] > 0.52, -jnp.inf, 0)
+
+    grids = {"states": Grid(0, 1, 2), "actions": Grid(0, 1, 11)}
+    model = continuous.discretise(lambda x, u, noise: x, reward, 0.0, **grids)
+    u = continuous.solve(model, 1.0, warn=False).sample(KEY, np.zeros((1000, 1)))
+    assert 0.5 < u.max() <= 0.52
+
+
 @strict_promotion
 def test_uniform_policies_give_up_their_kl_at_every_step(solution):
     result = continuous.projected_policy_iteration(
