@@ -54,14 +54,11 @@ def with_plain_table(mdp: MDP) -> MDP:
 
 
 def with_outcomes(model: ModelArrays) -> ModelArrays:
-    """A `Sparse` model in which an ending is an outcome too: a move to one more, terminal state."""
+    """The model in which an ending is an outcome too: a move to one more, terminal state."""
     table, (states, actions) = model.kernel, model.rewards.shape[-2:]
-    if isinstance(table, Dense):
-        shape = (1,) * model.discount.ndim + (states, actions, states)
-        table = Sparse(jnp.broadcast_to(jnp.arange(states, dtype=np.int32), shape), table.probs)
-    assert isinstance(table, Sparse)
+    assert isinstance(table, Dense | Sparse)
     roundings = SPAN_FACTOR * model.roundings + OWN_ROUNDINGS
-    model = dataclasses.replace(model, kernel=table, roundings=roundings, criteria=("discounted",))
+    model = dataclasses.replace(model, roundings=roundings, criteria=("discounted",))
     if (exits := model.exit_prob) is None:
         return model
     onward = table.probs * (1 - exits[..., None])
@@ -70,13 +67,17 @@ def with_outcomes(model: ModelArrays) -> ModelArrays:
     )
     # 1 − exit_prob has fewer digits than `exit_prob`, and a tilt may put all weight on it.
     lost_digits = 1 / lax.stop_gradient(jnp.where(exits < 1, 1 - exits, 1)).min((-2, -1))
-    successors = grown(table.next_states, -1, states)
+    probs = grown(probs, -3, 0.0)
+    if isinstance(table, Dense):
+        table = Dense(probs)
+    else:
+        table = Sparse(grown(grown(table.next_states, -1, states), -3, 0), probs)
     first = np.arange(actions) == 0
     rewards = grown(model.rewards, -2, 0.0).at[..., -1, :].set(np.where(first, 0, -np.inf))
     terminal = jnp.zeros((1,) * model.discount.ndim + (states,), bool)
     return dataclasses.replace(
         model,
-        kernel=Sparse(grown(successors, -3, 0), grown(probs, -3, 0.0)),
+        kernel=table,
         rewards=rewards,
         roundings=roundings + SPAN_FACTOR * lost_digits,
         exit_prob=grown((exits == 1).astype(exits.dtype), -2, 1.0),

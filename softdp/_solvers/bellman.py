@@ -4,7 +4,6 @@ Its methods see one block: L lanes that share a kernel, with the lane as the las
 array. Outside the solvers, its leaves lead with the batch axes instead, and `by_lane` applies them.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -26,7 +25,7 @@ from softdp._regularisers.maximiser import Maximiser
 from softdp._solvers.leaks import Leaks, leak_range
 from softdp._solvers.values import Backup, Centred
 from softdp._transitions.base import Choice, Kernel, common_part
-from softdp._transitions.tilted import as_choices, certainty_equivalent, tilted_probs
+from softdp._transitions.tilted import certain_change, certainty_equivalent, tilted_chain
 
 T = TypeVar("T")
 
@@ -55,7 +54,7 @@ class BellmanOperator(NamedTuple):
     fixed_error: Array  # and by this much more
     held: Array | None = None  # [S]: states in which the episode ends too; see `refinement`
     state_alpha: Array | None = None  # [S or 1]
-    risk: Array | None = None  # θ; the kernel is then `Sparse`, and `exit_prob` is 0 or 1
+    risk: Array | None = None  # θ; the kernel is then a table, and `exit_prob` is 0 or 1
     anchor: Array | None = None  # [S]: under risk, the values that a correction is added to
     later: "BellmanOperator | None" = (
         None  # the leaves that change with time, which is their first axis
@@ -142,8 +141,8 @@ class BellmanOperator(NamedTuple):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), self.kernel)
 
     def lane_bytes(self) -> int:
-        """The size of one lane's Q, in a batch."""
-        return nbytes(self.rewards, self.alpha.ndim)
+        """The size of one lane's Q in a batch, or under risk that of its own tilted table."""
+        return nbytes(self.rewards if self.risk is None else self.kernel, self.alpha.ndim)
 
     def zeros(self, axes: int = 0) -> Array:
         """`[L]`, `[S, L]` or `[S, A, L]` zeros. In a block, `alpha` has all L lanes."""
@@ -228,17 +227,13 @@ class BellmanOperator(NamedTuple):
         """The same less the state's own value, with less rounding than that difference has."""
         if self.risk is None:
             return self.kernel.expected_change(value)
-        return certainty_equivalent(self.kernel, value, self.risk, base=value)
+        return certain_change(self.kernel, value, self.risk)
 
     def chain_at(self, value: Centred, choice: Choice) -> tuple[Kernel, Choice]:
         """The kernel and the weights that linearise a backup of this value, given its choice."""
         if self.risk is None:
             return self.kernel, choice
-        probs = tilted_probs(self.kernel, value.rest, self.risk, self.anchor)
-        if choice.lanes == 1:
-            return dataclasses.replace(self.kernel, probs=probs[..., 0]), choice  # type: ignore[type-var]
-        weights = (choice.weights()[:, :, None] * probs).reshape(len(probs), -1, choice.lanes)
-        return as_choices(self.kernel), Choice.of(weights)
+        return tilted_chain(self.kernel, value.rest, self.risk, self.anchor, choice)
 
     def advantage(self, value: Centred, may_be_constant: bool = False) -> Array:
         """Q − V, as `[S, A, L]`. γ itself is never rounded."""

@@ -11,8 +11,8 @@ from softdp._backend.kernels import materialised, product, take, total
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape
 from softdp._core.memory import require_memory
-from softdp._core.records import record
-from softdp._transitions.base import Chain, Choice, Format
+from softdp._core.records import record, static
+from softdp._transitions.base import Chain, Choice, Format, Kernel
 from softdp._transitions.rows import Rows, normalise_rows
 from softdp._transitions.sparse import Sparse
 
@@ -94,3 +94,27 @@ class Dense(Format):
         )
         matrix = materialised(matrix.T) if transposed else matrix
         return Chain(lambda use: use(lambda value: product(matrix, value)), self.cost(1) / actions)
+
+
+@record
+class Jumps(Kernel):
+    """Action j leads to state j. So each lane's `[S, S]` weights are a dense chain of its own."""
+
+    states: int = static()
+
+    def expected_next_value(self, value: Array) -> Array:
+        return jnp.broadcast_to(value, (self.states, *value.shape))
+
+    def chain_product(self, weights: Array, value: Array) -> Array:
+        if weights.shape[-1] == 1:
+            return product(weights[..., 0], value)
+        return super().chain_product(weights, value)
+
+    def cost(self, lanes: int) -> float:
+        return self.states**2 * profile().costs.dense_entry
+
+    def matrix_cost(self, states: int) -> float:
+        return self.cost(1)
+
+    def matrix(self, weights: Array) -> Array:
+        return weights

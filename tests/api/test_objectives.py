@@ -105,15 +105,16 @@ def test_tsallis_everywhere_else(tmp_path):
         softdp.solve(model.mdp(action_weights=[1, 2, 3]), 1, **sparse)
 
 
-@pytest.mark.parametrize(("states", "form"), [(6, "dense"), (60, "sparse")])
+@pytest.mark.parametrize(("states", "form"), [(6, "dense"), (60, "dense"), (60, "sparse")])
 def test_risk(states, form, precision):
     model = random_model(0, states, gamma=0.75, extras=True)._replace(w=1.0)
-    risks = np.array([-3000, -1, -1e-9, 0, 1e-7, 0.05, 2, 3000])
-    truth = [iterated(lambda v, x=x: risky_q(model, v, x).max(1), states) for x in risks]
-    solution = softdp.solve(model.mdp(form), risk=risks)
-    error = np.abs(solution.value - np.array(truth)).max(1)
-    assert solution.converged.all() and np.all(error <= solution.error_bound + 1e-13)
-    assert error.max() < (1e-9 if precision == "float64" else 1e-4)
+    # A dense table takes another path while every lane's θV is moderate.
+    for risks in np.array([[-3000, -1e-9, 0, 2, 3000], [-1, -1e-9, 0, 1e-7, 2]]):
+        truth = [iterated(lambda v, x=x: risky_q(model, v, x).max(1), states) for x in risks]
+        solution = softdp.solve(model.mdp(form), risk=risks)
+        error = np.abs(solution.value - np.array(truth)).max(1)
+        assert solution.converged.all() and np.all(error <= solution.error_bound + 1e-13)
+        assert error.max() < (1e-9 if precision == "float64" else 1e-4)
 
 
 def test_risk_has_gradients_a_horizon_and_a_sweep(tmp_path):
@@ -139,11 +140,12 @@ def test_risk_has_gradients_a_horizon_and_a_sweep(tmp_path):
         softdp.sweep(model.mdp(), alpha=0.3, tol=1e-6, store=tmp_path)
 
 
-def test_a_huge_value_spoils_no_other_state_under_risk():
+@pytest.mark.parametrize("risk", [2.0, 1e-10])
+def test_a_huge_value_spoils_no_other_state_under_risk(risk):
     small = random_model(0, 2, 2, gamma=0.75)
     P = np.pad(small.P, [(0, 1), (0, 0), (0, 1)]) + np.eye(3)[2, :, None, None] * np.eye(3)[2]
-    solution = softdp.solve(Model(P, np.r_[small.r, [[-1e11] * 2]], 0.75).mdp(), risk=2.0)
-    truth = iterated(lambda v: risky_q(small, v, 2).max(1), 2)
+    solution = softdp.solve(Model(P, np.r_[small.r, [[-1e11] * 2]], 0.75).mdp(), risk=risk)
+    truth = iterated(lambda v: risky_q(small, v, risk).max(1), 2)
     assert_allclose(solution.value[:2], truth, atol=1e-9)
 
 
