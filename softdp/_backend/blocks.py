@@ -5,6 +5,7 @@ lane is the last axis of every array, of length L or 1, so that one pass over th
 serves the whole block.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -79,6 +80,13 @@ class Group(Generic[Fields]):
             return jnp.moveaxis(x[index], 0, -1)
 
         return jax.tree.map(gather, tree)
+
+    def widened(self, lane_bytes: int) -> "Group[Fields]":
+        """The same group in the widest blocks that fit, for work that needs no cache."""
+        wide, device = copy.copy(self), profile()
+        fitting = int(device.block_memory * free_memory() // lane_bytes)
+        wide.width = max(min(self.size, device.block_lanes, fitting), 1)
+        return wide
 
     def run(self, function: Callable[[Any, Fields], T]) -> T:
         """Apply a function of (kernel, fields) to every block. Results have the lane first."""

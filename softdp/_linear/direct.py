@@ -69,7 +69,7 @@ def direct_solver(system: System, states: int) -> Direct | None:
     if not system.solvers.callbacks:
         return dense
     # A program that is traced on a CPU may still be exported for another device.
-    sparse = functools.partial(_sparse, system)
+    sparse = functools.partial(on_host, system.kernel, system.transposed)
     return lambda request: lax.platform_dependent(request, cpu=sparse, default=dense or _decline)
 
 
@@ -110,8 +110,8 @@ def _dense(system: System, price: float, request: Request) -> tuple[Array, Array
     return x.T, jnp.full_like(request.allowance, price)
 
 
-def _sparse(system: System, request: Request) -> tuple[Array, Array]:
-    """Ask the host.
+def on_host(kernel: Kernel, transposed: bool, request: Request) -> tuple[Array, Array]:
+    """Ask the host for a sparse factorisation.
 
     `jax.enable_x64` holds for one thread only, and on the callback's JAX would round floats to
     float32. So they travel as their bits, which takes a copy. A large table is spared that copy if
@@ -119,10 +119,10 @@ def _sparse(system: System, request: Request) -> tuple[Array, Array]:
     """
     from softdp._linear import sparse_lu  # SciPy's sparse solvers take long to import
 
-    dtype, transposed = request.rhs.dtype, system.transposed
+    dtype = request.rhs.dtype
     with ThreadPoolExecutor(1) as other_thread:
         safe = other_thread.submit(jax.dtypes.canonicalize_dtype, dtype).result() == dtype
-    spared = safe and nbytes(system.kernel) > profile().block_bytes
+    spared = safe and nbytes(kernel) > profile().block_bytes
 
     def as_bits(x: Array) -> Array:
         return lax.bitcast_convert_type(x, np.uint32) if x.dtype == np.float64 and not spared else x
@@ -130,13 +130,13 @@ def _sparse(system: System, request: Request) -> tuple[Array, Array]:
     def from_bits(x: Array) -> np.ndarray:
         return np.asarray(x).view(np.float64)[..., 0] if x.dtype == np.uint32 else np.asarray(x)
 
-    def on_host(*arguments: object) -> list[np.ndarray]:
+    def call(*arguments: object) -> list[np.ndarray]:
         kernel, request = jax.tree.map(from_bits, arguments)
         answers = sparse_lu.solve(kernel, request, transposed)
         return [x[..., None].view(np.uint32) if in_bits else x for x in answers]
 
-    kernel, sent = jax.tree.map(as_bits, (system.kernel, request))
+    kernel, sent = jax.tree.map(as_bits, (kernel, request))
     in_bits, shapes = sent.rhs.dtype != dtype, [sent.rhs, sent.allowance]
-    answers = jax.pure_callback(on_host, shapes, kernel, sent, vmap_method="sequential")
+    answers = jax.pure_callback(call, shapes, kernel, sent, vmap_method="sequential")
     x, price = (lax.bitcast_convert_type(x, dtype) for x in answers)
     return x, price

@@ -43,8 +43,8 @@ def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarra
             prices[pending] = price / len(lanes)
             break
         x[:, lanes] = inverse(np.asarray(request.rhs[:, lanes]))
-        solved = lanes == own
-        if len(lanes) > 1:
+        solved = (lanes == own) | (request.goal[lanes] == np.inf)
+        if not solved.all():
             pairs, successors, probs = entries
             shape = request.weights[..., 0].size, len(x)
             table = (

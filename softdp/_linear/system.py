@@ -95,5 +95,5 @@ class Request(NamedTuple):
     rhs: Array  # [S, L]
     deflated: Array  # [L]
     wanted: Array  # [L]
-    goal: Array  # [L]: the residual that is small enough
+    goal: Array  # [L]: the residual that is small enough; inf if the lanes share one matrix
     allowance: Array  # [L]: decline if the price is higher

@@ -34,7 +34,7 @@ from softdp._solvers.methods.guarded import Guarded
 from softdp._solvers.methods.modified import ModifiedPolicyIteration
 from softdp._solvers.methods.policy_iteration import PolicyIteration
 from softdp._solvers.methods.value_iteration import ValueIteration
-from softdp._solvers.preparation import prepared, shared_axes, started
+from softdp._solvers.preparation import axes_for_host, head_starts, prepared, shared_axes, started
 from softdp._solvers.task import Plan, Result, Settings
 from softdp._transitions.base import Kernel
 
@@ -165,6 +165,9 @@ def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
         operator, settings = materialised((operator, settings))
         own = fitted(plan, operator, settings)
         shared = shared_axes(own, operator, settings)
+        if not shared and (axes := axes_for_host(own, operator, settings)):
+            starts = _map_groups(functools.partial(head_starts, own.solvers), operator, (), axes)
+            settings = settings._replace(head_start=starts)
         directions = [] if shared else directions_of(own, operator, settings)
         return continued(_solve_block, own, operator, settings, directions, shared)
 

@@ -8,19 +8,24 @@ from jax import Array
 
 from softdp._backend.batching import batch_of
 from softdp._backend.blocks import Group
+from softdp._backend.profile import HostCosts
 from softdp._core.arrays import Shape
-from softdp._core.loops import anywhere, when
-from softdp._linear.direct import is_on_host
+from softdp._core.loops import anywhere, on_cpu_if, when
+from softdp._linear import banded
+from softdp._linear.direct import first_price, is_on_host, on_host
 from softdp._linear.gauss_seidel import GaussSeidel
-from softdp._linear.prepared import MANY_LANES, SLOW_SWEEPS, Factorised, Ordered
-from softdp._linear.system import Solvers
+from softdp._linear.prepared import MANY_LANES, SLOW_SWEEPS, Factorised, Ordered, is_planar
+from softdp._linear.system import Request, Solvers
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.task import Plan, Settings
+from softdp._transitions.base import Kernel
+
+SWEEPS_PER_LIFETIME = 20  # of 1/leak steps: about what an iterative solve of a slow chain takes
 
 
-def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
-    """The batch axes over which one policy may be worth one factorisation."""
-    rank, (states, actions) = operator.alpha.ndim, operator.rewards.shape[-2:]
+def _axes_of_one_chain(plan: Plan, operator: BellmanOperator) -> Shape:
+    """The batch axes along which only the rewards of one policy may change."""
+    rank, actions = operator.alpha.ndim, operator.rewards.shape[-1]
     if (
         actions > 1
         or operator.risk is not None
@@ -28,15 +33,56 @@ def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
         or not plan.solvers.callbacks
     ):
         return ()
-    batch, chains = batch_of((operator, others), rank), (operator.kernel, operator.exit_prob)
+    chains = operator.kernel, operator.exit_prob
     # A model keeps its discount for every lane of its rewards, so there it may well be shared.
     sizes = zip(
         batch_of(chains, rank), operator.rewards.shape, operator.discount.shape, strict=False
     )
-    axes = tuple(i for i, (chain, paid, kept) in enumerate(sizes) if chain == 1 and kept <= paid)
+    return tuple(i for i, (chain, paid, kept) in enumerate(sizes) if chain == 1 and kept <= paid)
+
+
+def shared_axes(plan: Plan, operator: BellmanOperator, others: object) -> Shape:
+    """The batch axes over which one policy may be worth one dense factorisation."""
+    axes, states = _axes_of_one_chain(plan, operator), operator.rewards.shape[-2]
+    batch = batch_of((operator, others), operator.alpha.ndim)
     lanes = math.prod(batch[axis] for axis in axes)
     may_pay = lanes > 1 and Factorised.saving(operator.one_kernel(), states, lanes, SLOW_SWEEPS) > 0
     return axes if may_pay else ()
+
+
+def axes_for_host(plan: Plan, operator: BellmanOperator, settings: Settings) -> Shape:
+    """The same for a sparse one on the host, which may give many rewards a `head_start`."""
+    axes, states = _axes_of_one_chain(plan, operator), operator.rewards.shape[-2]
+    many = math.prod(operator.rewards.shape[axis] for axis in axes) > 1
+    cold = settings.warm_start is None and plan.criteria == ("discounted",)
+    return axes if many and cold and is_on_host(operator.one_kernel(), states, plan.solvers) else ()
+
+
+def head_starts(solvers: Solvers, group: Group) -> Array:
+    """`[lanes, S]` values of one chain's lanes, from one LU. They are NaN if iterating is cheaper.
+
+    The group's usual blocks are sized for the cache, and would each factorise anew.
+    """
+    rewards = group.fields[0].rewards
+    states, itemsize = rewards.shape[-2], rewards.dtype.itemsize
+
+    def solve_block(kernel: Kernel, fields: tuple[BellmanOperator]) -> Array:
+        operator, rhs = fields[0], fields[0].rewards[:, 0]
+        weights = operator.continuation + jnp.zeros_like(operator.rewards)
+        zero = jnp.zeros_like(rhs[0])
+        same = (weights == weights[..., :1]).all((0, 1))
+        sweeps = jnp.minimum(SWEEPS_PER_LIFETIME / operator.leaks.least, SLOW_SWEEPS) + zero
+        saved = sweeps * kernel.cost(group.width) - states * HostCosts().guessed_state
+        request = Request(weights, rhs, zero > 0, same, zero + jnp.inf, saved)
+        pays = (same * saved).sum() > first_price(kernel, states, 1)
+        pays &= kernel.bandwidth() > banded.BAND  # `Ordered` is quicker on such a chain
+        return on_cpu_if(
+            anywhere(pays & is_planar(kernel, states)),
+            lambda: on_host(kernel, False, request)[0],
+            lambda: jnp.full_like(rhs, jnp.nan),
+        )
+
+    return group.widened(states * itemsize).run(solve_block)
 
 
 def prepared(
@@ -64,6 +110,9 @@ def prepared(
 
 def started(solvers: Solvers, operator: BellmanOperator, settings: Settings) -> Settings:
     """With a shared factorisation, the lanes of its chain start from their answers."""
+    if (head := settings.head_start) is not None:
+        other = 0 if settings.warm_start is None else settings.warm_start
+        return settings._replace(warm_start=jnp.where(jnp.isfinite(head), head, other))
     shared = next((x for x in solvers.prepared if isinstance(x, Factorised)), None)
     if shared is None:
         return settings

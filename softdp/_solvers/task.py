@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     tol: Array | None = None
     max_iter: Array | None = None
     warm_start: Array | None = None  # [S]; with a horizon, the final value
+    head_start: Array | None = None  # [S]: from a direct solve, and NaN where there was none
     spent: Array | None = None  # backups that went into the warm start
     tightening: Array | None = None  # aim for this share of the tolerance, if a step is needed
     stragglers: Array | None = None  # once this few lanes of a block run, they are `PAUSED`

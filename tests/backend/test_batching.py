@@ -171,6 +171,18 @@ def test_one_policy_with_many_rewards_shares_a_factorisation(form):
         assert_allclose(slopes[lane], own.occupancy(policy, np.eye(60)[0]), rtol=1e-7)
 
 
+def test_many_rewards_of_a_large_slow_chain_take_one_backup_each():
+    mdp = softdp.problems.gridworld(["." * 34] * 34, 0.999, slip=0.2)
+    rewards = np.random.default_rng(0).random((6, mdp.num_states, 1)) * np.ones(4)
+    discounts = np.array([0.999] * 5 + [0.9])  # the last lane cannot use the others' factors
+    uniform = np.full((mdp.num_states, 4), 0.25)
+    result = softdp.evaluate(mdp.replace(rewards=rewards, discount=discounts), uniform, tol=1e-7)
+    ahead = np.asarray(result.value)[:, np.asarray(mdp.transitions.next_states)]
+    expected = (ahead * np.asarray(mdp.transitions.probs)).sum(-1).mean(-1)
+    assert_allclose(result.value, rewards[..., 0] + discounts[:, None] * expected, atol=1e-7)
+    assert result.iterations[:5].tolist() == [1] * 5 and result.iterations[5] > 1
+
+
 @pytest.mark.parametrize("batched", ["P", "r", "gamma"])
 def test_vmap_maps_only_what_is_batched(batched):
     one, other = random_model(0), random_model(1, gamma=0.5)

@@ -53,7 +53,8 @@ def _cold_start(group: Group[Fields], first: Fields, plan: Plan) -> tuple[Array,
     max_iter = default_max_iter(leak) if settings.max_iter is None else settings.max_iter
     max_iter = jnp.minimum(max_iter // 2, int(COLD_BACKUPS * worthwhile))
     criterion = Discounted(operator, None, max_iter, contracts=True)
-    status = jnp.where((leak > 0) & (max_iter > 0), RUNNING, INVALID)
+    needed = True if settings.head_start is None else jnp.isnan(settings.head_start[0])
+    status = jnp.where((leak > 0) & (max_iter > 0) & needed, RUNNING, INVALID)
     state = criterion.run([(ValueIteration(), None)], Centred(zero, cold, zero), none, status)
     value = criterion.result(state).value
     return jnp.where(jnp.isfinite(value), value, 0), state.iterations
