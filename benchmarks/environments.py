@@ -80,8 +80,7 @@ def row(rows: int, columns: int, slip: float, samples: int) -> Row:
     per_move = DISCOUNT * (1 - slip) / (1 - DISCOUNT * slip)
     truth = -(1 - per_move ** (rows + columns - 2)) / (1 - DISCOUNT)
     error = abs(float(softdp.solve(model.mdp, tol=1e-7).value[0]) - truth)
-    # The best of many sampled paths looks better than it is, by more than one standard error.
-    tolerance = 10 * float(model.standard_error()) if slip else 1e-6
+    tolerance = 4 * float(model.standard_error()) if slip else 1e-6
     work = f"from_env, {'slippery' if slip else 'deterministic'} {rows:,}×{columns:,} grid"
     return Row(work, own.best, error, tolerance, "by hand", peer.best, 1, {"first": own.first})
 

@@ -1,5 +1,6 @@
 """Tests run in float64; those about JAX's default precision ask for the `float32` fixture."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,9 @@ QUICK = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # its older code generator is three times quicker
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK)
+# Tracing is the rest. It is quicker without source locations, and with fewer garbage collections.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20, 100)
 jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
 
 

@@ -1,3 +1,3 @@
 """This is the one home of the version number, which the build reads too."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
