@@ -23,6 +23,7 @@ from softdp._core.arrays import AnyArray, as_array, lenient, namespace, widen
 from softdp._core.checks import Checks, count
 from softdp._core.derivatives import refuse_derivative
 from softdp._core.integers import wide_integers
+from softdp._core.markers import unmarked
 from softdp._core.records import record
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.results import Solution
@@ -250,7 +251,7 @@ def _observed(checks: Checks, mdp: MDP, data: AnyArray | Episodes) -> AnyArray:
         "data", widen(observed, mdp.dtype), 0, MOST_COUNT, "a count", len(shape)
     )
     observed = observed * ~as_array("terminal", mdp.terminal)[:, None]
-    forbidden = (observed > 0) & ~as_array("action_mask", mdp.action_mask)
+    forbidden = (observed > 0) & ~as_array("action_mask", unmarked(mdp.action_mask)[0])
     checks.refuse("data", forbidden, observed, "is {}, but that action is forbidden", len(shape))
     checks.refuse("data", observed.sum() == 0, observed.sum(), "holds no choices")
     return observed.astype(mdp.dtype)

@@ -28,7 +28,8 @@ def exact_counts(mdp):
 
 @pytest.mark.parametrize("horizon", [None, 3])
 def test_exact_counts_give_the_true_rewards_whatever_their_units(horizon):
-    mdp = random_model(0).mdp(horizon=horizon)
+    mask = None if horizon is None else softdp.PerStep(np.arange(54).reshape(3, 6, 3) != 20)
+    mdp = random_model(0).mdp(horizon=horizon, action_mask=mask)
     fit = irl.fit(mdp, linear, {"weights": np.zeros(2)}, exact_counts(mdp))
     assert fit.converged
     assert_allclose(fit.params["weights"], TRUTH, rtol=1e-5)

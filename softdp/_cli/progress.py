@@ -34,7 +34,7 @@ def solve_with_progress(
 
     At γ = 1 or with a horizon a solve cannot be restarted, so only the time is shown.
     """
-    one_minus_discount = float(arrays_of(mdp).one_minus_discount)
+    one_minus_discount = float(arrays_of(mdp).one_minus_discount.min())
     with _display(progress) as bar:
         if mdp.horizon is not None or one_minus_discount == 0:
             return solve(mdp, alpha, tol=tol, max_iter=max_iter, **objective)

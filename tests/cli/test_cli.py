@@ -84,6 +84,13 @@ def test_a_horizon_has_a_time_column(run):
     assert [(r["time"], float(r["value"])) for r in rows("v.csv")] == [("0", 6), ("1", 4), ("2", 2)]
 
 
+def test_a_model_that_changes_with_time(run):
+    rewards = softdp.PerStep([[[1]], [[2]], [[4]]])
+    softdp.save("m.npz", softdp.MDP([[[1]]], rewards, 1, horizon=3))
+    status, out, _ = run("solve", "m.npz", "--json")
+    assert status == 0 and json.loads(out)["value"] == [[7], [6], [4]]
+
+
 def test_long_solves_report_each_round(run, monkeypatch):
     monkeypatch.setattr(progress, "FIRST_ROUND", 0)
     monkeypatch.setattr(progress, "SHORTEST_ROUND", 1)
