@@ -1,7 +1,7 @@
 """`tune_alpha` finds the temperature that meets a target entropy."""
 
-import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from softdp._api.options import lane_options
 from softdp._api.solve import solve, solve_arrays
 from softdp._core.arrays import as_array, concrete, lenient, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, first_index, shaped, subscript
-from softdp._core.derivatives import spoil
+from softdp._core.derivatives import per_entry, spoil
 from softdp._core.markers import unmarked
 from softdp._core.records import record
 from softdp._model.mdp import MDP, arrays_of
@@ -52,6 +52,15 @@ class Tuned:
     entropy: Array
     attainable: Array
     solution: Solution
+
+
+class Bracket(NamedTuple):
+    """An interval of log α in each lane."""
+
+    low: Array
+    high: Array
+    root: Array  # where in it the target is met, by interpolation; NaN if it is not
+    values: tuple[Array, Array] | None  # V at both ends, from which the solves inside start
 
 
 def mean_entropy(solution: Solution, weights: Array) -> Array:
@@ -149,34 +158,40 @@ def tune_alpha(
 def _search(
     mdp: MDP, target: Array, weights: Array, low: Array, high: Array, maximiser: Maximiser
 ) -> tuple[Array, Array]:
-    def solved(mdp: MDP, alpha: Array) -> Solution:
-        options = lane_options(mdp, alpha)._replace(regulariser=maximiser)
+    def solved(mdp: MDP, alpha: Array, init: Array | None = None) -> Solution:
+        options = lane_options(mdp, alpha, init=init)._replace(regulariser=maximiser)
         return report(solve_arrays("auto", arrays_of(mdp), options), ("value",), strict=True)
 
-    def scan(
-        mdp: MDP, weights: Array, low: Array, high: Array, points: int
-    ) -> tuple[tuple[Array, Array], Array, Array]:
-        """The first step of a grid in log α on which the target is met, and where on it."""
-        grid = jnp.linspace(low, high, points, dtype=target.dtype)
-        entropy = mean_entropy(solved(mdp, jnp.exp(grid)), weights)
+    def scan(mdp: MDP, weights: Array, within: Bracket, points: int) -> tuple[Bracket, Array]:
+        """The first step of a grid on which the target is met, and the entropies on the grid."""
+        grid = jnp.linspace(within.low, within.high, points, dtype=target.dtype)
+        init = None if within.values is None else jnp.linspace(*within.values, points)
+        solution = solved(mdp, jnp.exp(grid), init)
+        entropy = mean_entropy(solution, weights)
         grid, excess = lax.stop_gradient(jnp.broadcast_arrays(grid, entropy - target))
         excess = jnp.where(jnp.abs(excess) <= 8 * jnp.finfo(target.dtype).eps, 0, excess)
         crosses = jnp.sign(excess[:-1]) * jnp.sign(excess[1:]) <= 0
         first = jnp.argmax(crosses, 0)[None]
-        a, b, before, after = (
-            jnp.take_along_axis(x, first + step, 0)[0] for x in (grid, excess) for step in (0, 1)
-        )
+
+        def ends(x: Array) -> tuple[Array, Array]:
+            index = per_entry(first, x)
+            return jnp.take_along_axis(x, index, 0)[0], jnp.take_along_axis(x, index + 1, 0)[0]
+
+        (a, b), (before, after) = ends(grid), ends(excess)
+        value = lax.stop_gradient(solution.value)
+        values = ends(jnp.where(jnp.isfinite(value), value, 0)) if mdp.horizon is None else None
         root = a + (b - a) * jnp.where(before == 0, 0, before / (before - after))
-        return (a, b), jnp.where(crosses.any(0), root, jnp.nan), entropy
+        return Bracket(a, b, jnp.where(crosses.any(0), root, jnp.nan), values), entropy
 
-    step, root, entropy = scan(mdp, weights, jnp.log(low), jnp.log(high), POINTS)
+    low, high = jnp.log(low), jnp.log(high)
+    bracket, entropy = scan(mdp, weights, Bracket(low, high, low, None), POINTS)
 
-    def refine(_: Array, state: tuple) -> tuple:
-        step, root, _ = scan(*lax.stop_gradient((mdp, weights)), state[0][0], state[0][1], SPLITS)
-        lost = jnp.isnan(root) | jnp.isnan(state[1])  # rounding can hide a crossing this fine
-        return jax.tree.map(functools.partial(jnp.where, lost), state, (step, root))
+    def refine(_: Array, old: Bracket) -> Bracket:
+        new = scan(*lax.stop_gradient((mdp, weights)), old, SPLITS)[0]
+        lost = jnp.isnan(new.root) | jnp.isnan(old.root)  # rounding can hide a crossing this fine
+        return jax.tree.map(lambda a, b: jnp.where(per_entry(lost, a), a, b), old, new)
 
-    root = lax.fori_loop(0, REFINEMENTS, refine, (step, root))[1]
+    root = lax.fori_loop(0, REFINEMENTS, refine, bracket).root
     attainable = jnp.stack([jnp.nanmin(entropy, 0), jnp.nanmax(entropy, 0)], -1)
 
     missed = jnp.isnan(root)
