@@ -74,7 +74,7 @@ def solve(args: Namespace) -> bool:
         "out": args.out and str(args.out),
     }
     table = pd.DataFrame({"state": np.resize(states, value.size), "value": value.ravel()})
-    table["action"] = pd.Series(action.ravel(), dtype=object).fillna("")
+    table["action"] = np.where(pd.isna(action), "", action).ravel()
     if mdp.horizon is not None:
         table.insert(0, "time", table.index // mdp.num_states)
     if args.out:
