@@ -166,7 +166,7 @@ def solve(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
         own = fitted(plan, operator, settings)
         shared = shared_axes(own, operator, settings)
         if not shared and (axes := axes_for_host(own, operator, settings)):
-            starts = _map_groups(functools.partial(head_starts, own.solvers), operator, (), axes)
+            starts = _map_groups(head_starts, operator, (), axes)
             settings = settings._replace(head_start=starts)
         directions = [] if shared else directions_of(own, operator, settings)
         return continued(_solve_block, own, operator, settings, directions, shared)

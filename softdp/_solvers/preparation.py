@@ -58,7 +58,7 @@ def axes_for_host(plan: Plan, operator: BellmanOperator, settings: Settings) -> 
     return axes if many and cold and is_on_host(operator.one_kernel(), states, plan.solvers) else ()
 
 
-def head_starts(solvers: Solvers, group: Group) -> Array:
+def head_starts(group: Group) -> Array:
     """`[lanes, S]` values of one chain's lanes, from one LU. They are NaN if iterating is cheaper.
 
     The group's usual blocks are sized for the cache, and would each factorise anew.
