@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import Literal
 from jax.sharding import Mesh, PartitionSpec
 
-from softdp._build.environments.dependence import bare
+from softdp._core.programs import constants_of
 from softdp._build.environments.words import is_key
 from softdp._build.event_rows import ENTRY_BYTES, Events, Given, Totals, evaluate_rows
 from softdp._build.placement import (
@@ -63,19 +63,9 @@ def _require_same_step(model: Events, given: Given, mesh: Mesh) -> None:
     text = f"{model.states} {model.actions} {model.events} {ADDRESS.sub('', str(program))}"
     with jax.ensure_compile_time_eval():
         constants = [
-            jax.random.key_data(x) if is_key(x) else x for x in map(_array, _constants(program))
+            jax.random.key_data(x) if is_key(x) else x for x in map(_array, constants_of(program))
         ]
     require_same(mesh, (given, constants), text)
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    """The numbers in a traced program and in those inside it, which its text leaves out."""
-    yield from getattr(program, "consts", ())
-    for equation in bare(program).eqns:
-        yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
-        for inner in jax.tree.leaves(equation.params):
-            if hasattr(bare(inner), "eqns"):
-                yield from _constants(inner)
 
 
 def _array(x: Any) -> AnyArray:
