@@ -30,7 +30,9 @@ from softdp._model.results import Solution
 
 __all__ = ["Fit", "counts", "fit", "log_likelihood"]
 
-Episodes = Trajectory | Iterable[Sequence[ArrayLike]]  # or the (states, actions) of each episode
+type Episodes = (
+    Trajectory | Iterable[Sequence[ArrayLike]]
+)  # or the (states, actions) of each episode
 
 # The default for `Fit.gradient_norm` is near the square root of the rounding, below which a line
 # search can no longer see the likelihood rise.

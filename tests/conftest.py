@@ -11,10 +11,7 @@ import pytest
 from benchmarks.counter import as_accelerator
 
 # Compiling is most of the suite's time. Set XLA_FLAGS="" to test fully optimised code.
-QUICK = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):  # its older code generator is three times quicker
-    QUICK += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", QUICK)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Tracing is the rest. It is quicker without source locations, and with fewer garbage collections.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000, 20, 100)

@@ -30,7 +30,7 @@ from softdp._solvers.task import Floors, Settings
 MOST_ITERATIONS = 2**30  # a count of backups must fit in 32 bits
 CORE_AXES = {"init": 1, "alphas": 2}
 
-Alpha = ArrayLike | PerStep | PerState
+type Alpha = ArrayLike | PerStep | PerState
 
 
 class Options(NamedTuple):

@@ -1,7 +1,6 @@
 """A model is brought into the form that entropic risk needs: rows that list every outcome."""
 
 import dataclasses
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,6 @@ from softdp._transitions.operator import Operator
 from softdp._transitions.sharded import Sharded
 from softdp._transitions.sparse import Sparse
 from softdp._transitions.tilted import OWN_ROUNDINGS, SPAN_FACTOR
-
-T = TypeVar("T")
 
 
 def checked_risk(checks: Checks, mdp: MDP, risk: ArrayLike) -> AnyArray | None:
@@ -89,7 +86,7 @@ def with_outcomes(model: ModelArrays) -> ModelArrays:
     )
 
 
-def grown(x: T, axis: int, fill: float) -> T:
+def grown[T](x: T, axis: int, fill: float) -> T:
     """An array with one more entry on an axis, or None."""
 
     def pad(x: Array) -> Array:

@@ -6,14 +6,11 @@ the axes that it does not vary along.
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
 
 from softdp._core.arrays import Shape, lenient
-
-T = TypeVar("T")
 
 
 def batch_of(tree: object, rank: int) -> Shape:
@@ -26,12 +23,12 @@ def nbytes(tree: object, rank: int = 0) -> int:
     return sum(math.prod(x.shape[rank:]) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def raise_rank(tree: T, extra: int) -> T:
+def raise_rank[T](tree: T, extra: int) -> T:
     """Put `extra` batch axes of length one in front of every leaf."""
     return jax.tree.map(lambda x: x.reshape((1,) * extra + x.shape), tree) if extra else tree
 
 
-def broadcast_map(function: Callable[..., T], rank: int, *args: object) -> T:
+def broadcast_map[T](function: Callable[..., T], rank: int, *args: object) -> T:
     """Apply a function of one lane to a broadcast batch, with `vmap`."""
     if rank == 0:
         return function(*args)
@@ -43,7 +40,7 @@ def broadcast_map(function: Callable[..., T], rank: int, *args: object) -> T:
     )(*(x[0] if len(x) == 1 else x for x in leaves))
 
 
-def absorbs_vmap(function: Callable[..., T]) -> Callable[..., T]:
+def absorbs_vmap[T](function: Callable[..., T]) -> Callable[..., T]:
     """Make the caller's `vmap` one more batch axis of a function that broadcasts."""
     wrapped = jax.custom_batching.custom_vmap(lenient(function))
 

@@ -8,7 +8,7 @@ serves the whole block.
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,6 @@ from softdp._backend.batching import batch_of, nbytes, raise_rank
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape
 from softdp._core.memory import free_memory, require_memory
-
-T = TypeVar("T")
-Fields = TypeVar("Fields")
 
 WORKING_COPIES = 3  # of a lane's Q, which no method can do without
 VECTOR_LANES = 8  # blocks of even size are rounded up to whole vector registers
@@ -46,7 +43,7 @@ def side_by_side(kernel: Any, groups: int, lanes_bytes: int) -> int:
     return together if together >= profile().fewest_side_by_side else 1
 
 
-class Group(Generic[Fields]):
+class Group[Fields]:
     """The lanes that share one kernel, numbered in row-major order over `shape`.
 
     For continuation, the lanes may instead have `kernels` of their own. They then run one by one.
@@ -69,7 +66,7 @@ class Group(Generic[Fields]):
         """The fields of these lanes, with the lane as the last axis."""
         return self._gathered(self.fields, lanes)
 
-    def _gathered(self, tree: T, lanes: AnyArray) -> T:
+    def _gathered[T](self, tree: T, lanes: AnyArray) -> T:
         rank = len(self.shape)
         coordinates = jnp.unravel_index(lanes, self.shape) if self.size > 1 else ()
 
@@ -88,12 +85,12 @@ class Group(Generic[Fields]):
         wide.width = max(min(self.size, device.block_lanes, fitting), 1)
         return wide
 
-    def run(self, function: Callable[[Any, Fields], T]) -> T:
+    def run[T](self, function: Callable[[Any, Fields], T]) -> T:
         """Apply a function of (kernel, fields) to every block. Results have the lane first."""
         blocks = -(-self.size // self.width)
         width = min(self.width, VECTOR_LANES * -(-self.size // (VECTOR_LANES * blocks)))
-        lanes = np.minimum(np.arange(blocks * width), self.size - 1).astype(np.int32)
-        lanes = lanes.reshape(blocks, width)
+        numbers = np.arange(blocks * width, dtype=np.int32).reshape(blocks, width)
+        lanes = np.minimum(numbers, self.size - 1)
         if blocks == 1:
             return _lanes_first(function(self.kernel, self.block(lanes[0])), self.width)
         function = jax.jit(function)  # traced once, for its shapes and for the loop
@@ -104,24 +101,24 @@ class Group(Generic[Fields]):
 
         return lax.scan(write, self.empty(shapes), jnp.asarray(lanes))[0]
 
-    def empty(self, shapes: T) -> T:
+    def empty[T](self, shapes: T) -> T:
         """Zeros for the results of all lanes, given the shapes of a block's."""
         return jax.tree.map(lambda x: jnp.zeros((self.size, *x.shape[:-1]), x.dtype), shapes)
 
 
-def written(results: T, lanes: Array, block: T) -> T:
+def written[T](results: T, lanes: Array, block: T) -> T:
     """The results with a block's in their places. A lane that is repeated has equal results."""
     block = _lanes_first(block, len(lanes))
     return jax.tree.map(lambda whole, part: whole.at[lanes].set(part), results, block)
 
 
-def _lanes_first(block: T, width: int) -> T:
+def _lanes_first[T](block: T, width: int) -> T:
     return jax.tree.map(
         lambda x: jnp.moveaxis(jnp.broadcast_to(x, (*x.shape[:-1], width)), -1, 0), block
     )
 
 
-def map_groups(
+def map_groups[Fields, T](
     function: Callable[[Group[Fields]], T],
     kernel: object,
     fields: Fields,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,10 @@ from jax import Array, lax
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray
 
-T = TypeVar("T")
-
 EXACT_IN_FLOAT32 = 2**24  # every integer up to this
 
 
-def materialised(x: T) -> T:
+def materialised[T](x: T) -> T:
     """The same arrays, but computed once and written to memory, not fused into what reads them."""
     return lax.optimization_barrier(x)
 
@@ -88,7 +86,7 @@ def scatter_add(sums: Array, index: AnyArray, amounts: Array) -> Array:
     return sums.at[index].add(amounts, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def in_full_precision(function: Callable[[], T]) -> T:
+def in_full_precision[T](function: Callable[[], T]) -> T:
     """`function()`, with its matrix products exact; a GPU would round float32 to 10 bits.
 
     A CPU always uses full precision, and asking for it selects a kernel ten times slower.
@@ -116,7 +114,7 @@ def with_entry(array: Array, index: Array, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
-def scalar_loop(count: AnyArray, step: Callable[[Array, T], T], state: T) -> T:
+def scalar_loop[T](count: AnyArray, step: Callable[[Array, T], T], state: T) -> T:
     """A loop over single numbers, for a CPU.
 
     XLA compiles a loop into one kernel if its body touches under a kilobyte. A step then takes a

@@ -1,5 +1,9 @@
 """`from_arrays` builds a model from the dense or sparse matrices that other libraries use."""
 
+__lazy_modules__ = ["scipy"]
+
+from scipy import sparse
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +24,8 @@ PAIR_BYTES = 32  # even an unlisted pair has a reward, a row and the copies made
 
 
 def from_arrays(
-    P: "ArrayLike | SciPyMatrix | Sequence[SciPyMatrix]",
-    R: "ArrayLike | SciPyMatrix | Sequence[SciPyMatrix]",
+    P: ArrayLike | SciPyMatrix | Sequence[SciPyMatrix],
+    R: ArrayLike | SciPyMatrix | Sequence[SciPyMatrix],
     discount: ArrayLike,
     *,
     layout: str,
@@ -103,10 +107,8 @@ def _from_layout(P: Matrix, R: Matrix, discount: ArrayLike, layout: str, options
     return assemble(rows, rewards, discount, options)
 
 
-def _matrices(name: str, x: "ArrayLike | SciPyMatrix") -> Matrix:
+def _matrices(name: str, x: ArrayLike | SciPyMatrix) -> Matrix:
     """An array, or one sparse matrix with any list of matrices stacked."""
-    from scipy import sparse
-
     if isinstance(x, np.ndarray) and x.dtype == object:
         x = list(x)
     if isinstance(x, list | tuple) and any(map(is_sparse, x)):
@@ -120,8 +122,6 @@ def _matrices(name: str, x: "ArrayLike | SciPyMatrix") -> Matrix:
 
 def _as_rows(name: str, x: Matrix, layout: str) -> Matrix:
     """The `[S·A, S]` matrix with one row for each s·A + a."""
-    from scipy import sparse
-
     size = x.shape[-1] if x.ndim else 0
     if is_sparse(x) and x.ndim == 2 and size and x.shape[0] and x.shape[0] % size == 0:
         rows = sparse.csr_array(x)
@@ -143,8 +143,6 @@ def _expected_rewards(rows: Matrix, rewards: Matrix, options: dict) -> AnyArray:
 
     A reward that is the same for every successor belongs to the pair, so an ending pays it too.
     """
-    from scipy import sparse
-
     if rewards.shape != rows.shape:
         raise ValueError("rewards per transition must have the shape of P")
     if is_traced(rows, rewards):  # one of them is dense already, and SciPy cannot be traced
@@ -173,8 +171,6 @@ def _from_pairs(
     options: dict,
 ) -> MDP:
     """The model from `[N, S]` rows for the `[N]` listed pairs. The others are forbidden."""
-    from scipy import sparse
-
     checks = Checks()
     if P.ndim != 2 or 0 in P.shape or not states.shape == actions.shape == P.shape[:1]:
         raise ValueError(

@@ -3,6 +3,10 @@
 This is the only place where concrete input is compressed.
 """
 
+__lazy_modules__ = ["scipy"]
+
+from scipy import sparse
+
 import math
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
@@ -16,11 +20,8 @@ from softdp._model.mdp import MDP
 from softdp._transitions.ragged import from_csr
 from softdp._transitions.rows import NO_PROBABILITY
 
-if TYPE_CHECKING:  # SciPy's sparse module is slow to import, so it waits for the first call
-    from scipy.sparse import sparray, spmatrix
-
-SciPyMatrix: TypeAlias = "sparray | spmatrix"
-Matrix: TypeAlias = "AnyArray | SciPyMatrix"
+type SciPyMatrix = sparse.sparray | sparse.spmatrix
+type Matrix = AnyArray | SciPyMatrix
 
 DENSEST = 0.15  # a matrix with a larger share of non-zeros is faster left dense
 SMALL = 2**15  # and so is one with fewer entries than this
@@ -50,8 +51,6 @@ def from_outcomes(
     A pair without outcomes is forbidden. A state without any, or whose every outcome ends the
     episode with no reward, is terminal.
     """
-    from scipy import sparse
-
     checks, done, prob = Checks(), done.astype(bool), prob.astype(float)
     checks.within("probability", prob, 0, np.finfo(float).max, "finite and >= 0", 0)
     outside = ~done & ((successor < 0) | (successor >= shape[0]))
@@ -75,8 +74,6 @@ def from_outcomes(
 
 def assemble(rows: Matrix, rewards: AnyArray, discount: ArrayLike, options: dict) -> MDP:
     """The model with these `[S·A, S]` rows and `[S, A]` rewards, in the faster format."""
-    from scipy import sparse
-
     size, entries = rows.shape[1], math.prod(rows.shape)
     if isinstance(rows, jax.core.Tracer):
         return MDP(rows.reshape(size, -1, size), rewards, discount, **options)

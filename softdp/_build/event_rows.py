@@ -1,5 +1,9 @@
 """A step function gives these transitions, which are tabulated if they fit or else recomputed."""
 
+__lazy_modules__ = ["scipy"]
+
+from scipy import sparse
+
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -24,8 +28,7 @@ from softdp._transitions.operator import Operator
 from softdp._transitions.ragged import from_csr
 from softdp._transitions.sparse import Sparse
 
-T = TypeVar("T")
-Step = Callable[[Any, Array, Array, Array], Sequence[ArrayLike]]
+type Step = Callable[[Any, Array, Array, Array], Sequence[ArrayLike]]
 
 CHUNK = 2**20  # outcomes evaluated at a time
 ENTRY_BYTES = 12  # an int32 successor and a float64 probability
@@ -148,7 +151,7 @@ class Events:
         count = -(-self.states // self.chunk) * self.chunk
         return np.minimum(np.arange(count, dtype=np.int32), self.states - 1).reshape(-1, self.chunk)
 
-    def _map_states(self, function: Callable[[Array], T]) -> T:
+    def _map_states[T](self, function: Callable[[Array], T]) -> T:
         results = lax.map(jax.checkpoint(jax.vmap(function)), self._chunks())
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.states], results)
 
@@ -208,8 +211,6 @@ class Events:
 
     def _row_by_row(self, given: Given, room: float) -> tuple[Format, Totals] | None:
         """The table, unless it is too large, with every row merged on its own."""
-        from scipy import sparse
-
         pieces, size = [], 0
         with ThreadPoolExecutor(1) as host:  # merges one chunk while the next is evaluated
             for states in self._chunks():
@@ -225,8 +226,6 @@ class Events:
 
     def merged(self, evaluated: Chunk) -> tuple[SciPyMatrix, Totals]:
         """A chunk as a CSR matrix without repeated successors, and its totals."""
-        from scipy import sparse
-
         successors, probs, starts, totals = jax.tree.map(np.asarray, evaluated)
         rows = totals.rewards.size
         # Neighbouring events often agree, and merging those first leaves little to sort.

@@ -1,5 +1,9 @@
 """Each device evaluates a step function for its own states, so that none holds the whole table."""
 
+__lazy_modules__ = ["scipy"]
+
+from scipy import sparse
+
 import functools
 import re
 from collections.abc import Iterator
@@ -83,8 +87,6 @@ def _merged(
     model: Events, given: Given, states: np.ndarray, device: Any, room: float
 ) -> tuple[Format, Totals] | None:
     """The rows of these states on this device, and their totals, if they fit in `room` bytes."""
-    from scipy import sparse
-
     chunk, size, pieces = min(model.chunk, len(states)), 0, []
     given = jax.device_put(jax.device_get(given), device)
     for part in np.pad(states, (0, -len(states) % chunk), "edge").reshape(-1, chunk):

@@ -24,7 +24,6 @@ SHARD_SHARE = 1 / 4  # a shard is merged on the host, and its device only pads a
 PAIR_BYTES = 48  # even without a table, each pair has a reward, a scale and their checked copies
 INDEX_LIMIT = 2**31  # states and pairs are numbered in int32
 
-Integers = TypeVar("Integers", int, np.ndarray, Array)
 
 
 class TupleSpace:
@@ -72,7 +71,7 @@ class TupleSpace:
             number, inside = number * size + part, inside & (part >= 0) & (part < size)
         return (number + 1) * inside - 1
 
-    def decode(self, number: Integers) -> tuple[Integers, ...]:
+    def decode[Integers: (int, np.ndarray, Array)](self, number: Integers) -> tuple[Integers, ...]:
         """Give the tuple that has a number.
 
         Args:

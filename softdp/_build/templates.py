@@ -4,6 +4,10 @@ The device pairs up the rows of a chunk, and the host looks up the few that are 
 earlier chunks. A hash only proposes a match: both compare every entry.
 """
 
+__lazy_modules__ = ["scipy"]
+
+from scipy import sparse
+
 import math
 
 import jax
@@ -52,8 +56,6 @@ class Templates:
         They are pooled if many pairs agree in both template and offset. Otherwise they are written
         out, because a backup that adds offsets takes up to twice as long as one that reads a table.
         """
-        from scipy import sparse
-
         rows = np.frombuffer(bytearray().join(self._numbers), self._row)
         bounds = np.arange(len(rows) + 1) * rows["moves"].shape[1]
         entries = rows["probs"].astype(np.float64).ravel(), rows["moves"].flatten(), bounds

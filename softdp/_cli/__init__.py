@@ -1,5 +1,7 @@
 """This folder holds the `softdp` command, and `main` runs it."""
 
+__lazy_modules__ = ["softdp._cli"]  # the commands are slow to import, and --help needs none
+
 import io
 import os
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
+from softdp._cli import commands
 from softdp._cli.arguments import parser
 from softdp._cli.interrupts import interruptible
 from softdp._core.status import ConvergenceError
@@ -26,8 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             with interruptible():
                 args = parser().parse_args(argv)
-                from softdp._cli import commands  # slow to import, so not for --help
-
                 _configure(args.precision)
                 return 0 if getattr(commands, args.command)(args) else FAILED
         except ConvergenceError as error:

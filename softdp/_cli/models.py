@@ -1,5 +1,7 @@
 """This module builds the model that a name on the command line stands for."""
 
+__lazy_modules__ = ["softdp._io"]  # pandas is slow to import, and --help does not need it
+
 import inspect
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import jax
 import softdp.problems as problems
 from softdp._build.gymnasium import from_gymnasium
 from softdp._core.checks import count
+from softdp._io import load_with_default
 from softdp._model.mdp import MDP
 
 DISCOUNT = 0.99  # for Gymnasium, and for tables that have none of their own
@@ -34,8 +37,6 @@ def build(name: str, discount: float | None, /, **settings: Any) -> MDP:
         return from_gymnasium(_environment(name, settings), or_default, time_limit=limited)
     if settings:
         raise ValueError(f"a file takes no arguments, got {', '.join(settings)}")
-    from softdp._io import load_with_default  # pandas is slow to import, so not for --help
-
     return load_with_default(path, discount, DISCOUNT)
 
 

@@ -7,7 +7,7 @@ to the working precision. Tracers and arrays on an accelerator take the same cod
 import functools
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from softdp._core.markers import PerState, PerStep
 
-AnyArray = jax.Array | np.ndarray  # it may still be on the host; a tracer is a `jax.Array`
-Shape = tuple[int, ...]
-A = TypeVar("A", bound=AnyArray)
-T = TypeVar("T")
-P = ParamSpec("P")
+type AnyArray = jax.Array | np.ndarray  # it may still be on the host; a tracer is a `jax.Array`
+type Shape = tuple[int, ...]
 
 ALIGNMENT = 64  # bytes; XLA adopts host memory that is aligned like this, without a copy
 
 
-def lenient(function: Callable[P, T]) -> Callable[P, T]:
+def lenient[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run under JAX's standard promotion rules, even in a program that has made them strict."""
 
     @functools.wraps(function)
@@ -101,7 +98,7 @@ def to_device(x: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
         return jax.device_put(copy)
 
 
-def pad_rank(x: A, ndim: int) -> A:
+def pad_rank[A: AnyArray](x: A, ndim: int) -> A:
     """`x` with axes of length one in front, up to `ndim` axes."""
     return x if x.ndim == ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)  # type: ignore[return-value]
 

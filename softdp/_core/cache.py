@@ -3,16 +3,13 @@
 import collections
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
-
-T = TypeVar("T")
 
 KEPT = 4  # results of one function: those of two models, and of their transposes
 
 
-def remembered(function: Callable[..., T]) -> Callable[..., T]:
+def remembered[T](function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function of arrays by their contents, which are quicker to compare than to hash."""
     kept: collections.deque[tuple[list[np.ndarray], T]] = collections.deque(maxlen=KEPT)
 

@@ -1,7 +1,7 @@
 """A check raises an error when its verdict is known, and flags the lane when it is traced."""
 
 import operator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +9,6 @@ from numpy.typing import ArrayLike
 
 from softdp._core.arrays import AnyArray, Shape, as_array, concrete, namespace, widen
 from softdp._core.derivatives import repair
-
-Terms = TypeVar("Terms", float, AnyArray)
 
 
 class BadValue(ValueError):
@@ -119,7 +117,7 @@ class Checks:
         return x / repair(mass, bad, 1.0)[..., None]
 
 
-def row_tolerance(terms: Terms) -> Terms:
+def row_tolerance[Terms: (float, AnyArray)](terms: Terms) -> Terms:
     """How far the sum of `terms` probabilities may be off: their rounding in float32."""
     return 2.0**-23 * (8 + 2 * terms**0.5)
 

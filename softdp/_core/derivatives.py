@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from softdp._core.arrays import AnyArray, namespace
-
-T = TypeVar("T")
 
 
 def repair(x: AnyArray, bad: AnyArray, fill: float) -> AnyArray:
@@ -76,7 +73,7 @@ def is_moving(tangent: Array | SymbolicZero) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def refuse_derivative(tree: T, message: str) -> T:
+def refuse_derivative[T](tree: T, message: str) -> T:
     """The same arrays, but differentiating them raises a `TypeError` with this message."""
     identity = jax.custom_jvp(lambda x: x)
 

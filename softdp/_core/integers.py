@@ -1,14 +1,10 @@
 """Users' integers, made safe to compute with."""
 
-from typing import TypeVar
-
 import jax
 import numpy as np
 
-T = TypeVar("T")
 
-
-def wide_integers(x: T) -> T:
+def wide_integers[T](x: T) -> T:
     """The same integers in a signed type of at least 32 bits. Anything else passes through.
 
     Arithmetic in a narrower or unsigned type wraps around silently, and JAX also wraps the Python

@@ -1,13 +1,10 @@
 """This is the control flow for blocks of lanes. A body masks its own work, lane by lane."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-T = TypeVar("T")
 
 
 @jax.custom_batching.custom_vmap
@@ -24,7 +21,7 @@ def _anywhere_in_batch(size: int, batched: list, flags: Array) -> tuple[Array, b
     return anywhere(flags), False
 
 
-def loop(running: Callable[[T], Array], body: Callable[[T], T], state: T, stride: int = 1) -> T:
+def loop[T](running: Callable[[T], Array], body: Callable[[T], T], state: T, stride: int = 1) -> T:
     """Repeat the body for as long as any lane is running, `stride` times between two tests."""
 
     def several(state: T) -> T:
@@ -33,17 +30,17 @@ def loop(running: Callable[[T], Array], body: Callable[[T], T], state: T, stride
     return lax.while_loop(lambda s: anywhere(running(s)), several if stride > 1 else body, state)
 
 
-def when(wanted: Array, update: Callable[[T], T], state: T) -> T:
+def when[T](wanted: Array, update: Callable[[T], T], state: T) -> T:
     """`update(state)` if any lane wants it."""
     return lax.cond(anywhere(wanted), update, lambda state: state, state)
 
 
-def select(condition: Array, new: T, old: T) -> T:
+def select[T](condition: Array, new: T, old: T) -> T:
     """`where` on every leaf of a pytree whose last axis is the lane."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
-def only_if(condition: Array, make: Callable[[], T]) -> T:
+def only_if[T](condition: Array, make: Callable[[], T]) -> T:
     """`make()`, or unread memory of the same shapes."""
     make = jax.jit(make)
     shapes = jax.eval_shape(make)
@@ -52,6 +49,6 @@ def only_if(condition: Array, make: Callable[[], T]) -> T:
     )
 
 
-def on_cpu_if(condition: Array, ask: Callable[[], T], declined: Callable[[], T]) -> T:
+def on_cpu_if[T](condition: Array, ask: Callable[[], T], declined: Callable[[], T]) -> T:
     """`ask()` if the condition holds on a CPU. A program for another device holds none of it."""
     return lax.platform_dependent(cpu=lambda: lax.cond(condition, ask, declined), default=declined)

@@ -4,6 +4,8 @@ A dense one gets an LU. A sparse one goes to SciPy on a CPU, and on an accelerat
 reduction if it is banded.
 """
 
+__lazy_modules__ = ["softdp._linear"]
+
 import functools
 import math
 from collections.abc import Callable
@@ -18,11 +20,11 @@ from softdp._backend.batching import nbytes
 from softdp._backend.profile import profile
 from softdp._core.loops import select, when
 from softdp._core.memory import free_memory
-from softdp._linear import banded
+from softdp._linear import banded, sparse_lu
 from softdp._linear.system import Request, Solvers, System, system_matrix
 from softdp._transitions.base import Kernel
 
-Direct = Callable[[Request], tuple[Array, Array]]  # gives x, NaN if declined, and the price
+type Direct = Callable[[Request], tuple[Array, Array]]  # gives x, NaN if declined, and the price
 
 
 def dense_price(kernel: Kernel, states: int) -> float:
@@ -117,8 +119,6 @@ def on_host(kernel: Kernel, transposed: bool, request: Request) -> tuple[Array, 
     float32. So they travel as their bits, which takes a copy. A large table is spared that copy if
     every thread would keep it as it is.
     """
-    from softdp._linear import sparse_lu  # SciPy's sparse solvers take long to import
-
     dtype = request.rhs.dtype
     with ThreadPoolExecutor(1) as other_thread:
         safe = other_thread.submit(jax.dtypes.canonicalize_dtype, dtype).result() == dtype

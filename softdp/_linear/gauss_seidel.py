@@ -4,6 +4,8 @@ One such sweep solves an acyclic model, where plain sweeps would need as many as
 CPU runs this fast; see `scalar_loop`.
 """
 
+__lazy_modules__ = ["softdp._linear"]
+
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from jax import Array, lax
 from softdp._backend.kernels import entry, from_host, max_norm, scalar_loop, take, with_entry
 from softdp._backend.profile import profile
 from softdp._core.loops import on_cpu_if
+from softdp._linear import topology
 from softdp._linear.system import System
 from softdp._transitions.base import Kernel
 
@@ -53,7 +56,6 @@ class GaussSeidel:
     @staticmethod
     def of(kernel: Kernel, shape: tuple[int, ...], wanted: Array) -> "GaussSeidel":
         """Ask the host, for `(S, A)` pairs. The length is 0 if the model is not nearly acyclic."""
-        from softdp._linear import topology  # SciPy's graph module takes long to import
 
         def ask() -> tuple[Array, ...]:
             pattern, (states, actions) = pattern_of(kernel), shape

@@ -17,7 +17,7 @@ from softdp._core.loops import loop
 from softdp._linear.system import System
 from softdp._transitions.base import Linear
 
-Preconditioner = Callable[[Array], tuple[Array, Array]]
+type Preconditioner = Callable[[Array], tuple[Array, Array]]
 
 # Past a peak of ε to minus this power, BiCGSTAB's running residual has lost the true one.
 PEAK_EXPONENT = 0.75

@@ -7,7 +7,6 @@ that differ only in their right-hand sides, as one policy with many rewards does
 import dataclasses
 import functools
 import math
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +35,6 @@ MOST_STATES = 2**13  # for each lane; the steps take more room than the model, e
 MANY_LANES = 16  # these repay ordering any graph that is laid out in a plane, and not only a chain
 LEAST_LEAK = 2.0**10  # roundings; below this, float32 loses too many digits of the pivots
 FAST_SWEEPS, SLOW_SWEEPS = 64, 1024  # what an iterative solve costs, by how fast the chain mixes
-
-T = TypeVar("T", float, Array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +122,7 @@ class Factorised:
     factors: tuple[Array, Array]
 
     @staticmethod
-    def saving(kernel: Kernel, states: int, lanes: int, sweeps: T) -> T:
+    def saving[T: (float, Array)](kernel: Kernel, states: int, lanes: int, sweeps: T) -> T:
         """What this saves for each of so many right-hand sides, if they would need these sweeps."""
         each = states**2 * profile().costs.dense_entry_in_block
         return sweeps * kernel.cost(lanes) - dense_price(kernel, states) / lanes - each  # type: ignore[operator]

@@ -15,7 +15,7 @@ from softdp._backend.profile import HostCosts
 from softdp._linear.system import DEFLATED_SHIFT, Request
 from softdp._transitions.base import Kernel
 
-Inverse = Callable[[np.ndarray], np.ndarray]  # from [S, L] to [S, L]
+type Inverse = Callable[[np.ndarray], np.ndarray]  # from [S, L] to [S, L]
 
 CHORD_GAIN, MOST_CHORD_STEPS = 4, 8  # with slower or more steps, factorising anew is quicker
 COSTS = HostCosts()
@@ -35,7 +35,7 @@ def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarra
     window, table = len(pending), None
     while len(pending):
         lanes = pending[:window]
-        own = lanes[len(lanes) // 2]
+        own = int(lanes[len(lanes) // 2])
         price, inverse = _factorised(
             entries, request, own, float(request.allowance[lanes].sum()), transposed
         )
@@ -55,7 +55,7 @@ def solve(kernel: Kernel, request: Request, transposed: bool) -> tuple[np.ndarra
             prices[lanes] += steps * COSTS.chord_entry * len(probs)
         prices[lanes[solved]] += price / solved.sum()
         x[:, lanes[~solved]] = np.nan
-        pending, window = np.setdiff1d(pending, lanes[solved]), 2 * solved.sum()
+        pending, window = np.setdiff1d(pending, lanes[solved]), 2 * int(solved.sum())
     return x - x.mean(0) * request.deflated, prices
 
 

@@ -22,7 +22,7 @@ from softdp._model.construction import DISCOUNTS, built, repriced, with_arrays
 from softdp._transitions.base import Format
 from softdp._transitions.sharded import Sharded, refuse_other_mesh
 
-Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # of states and of actions
+type Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # of states and of actions
 
 HIDING = ("action_mask", "terminal", "action_weights")  # these make a model ignore some entries
 HIDDEN = (*HIDING, "rewards", "exit_prob", "final_value", "terminal_value")

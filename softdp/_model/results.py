@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +29,6 @@ class Certified:
     def converged(self) -> Array:
         """`[...]`, whether the status is `CONVERGED`."""
         return self.status == CONVERGED
-
-
-R = TypeVar("R", bound=Certified)
 
 
 @record
@@ -128,7 +124,7 @@ def _mode(
     return jnp.where(jnp.isnan(alpha[..., 0]), -1, jnp.argmax(advantage, -1))
 
 
-def report(
+def report[R: Certified](
     result: R, numbers: tuple[str, ...], strict: bool, model: ModelArrays | None = None
 ) -> R:
     """Apply the failure table: raise if the verdict is known, else put NaN into `numbers`.
@@ -149,7 +145,7 @@ def report(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _masked(result: R, numbers: tuple[str, ...], strict: bool) -> R:
+def _masked[R: Certified](result: R, numbers: tuple[str, ...], strict: bool) -> R:
     failed = result.status == INVALID
     if strict:
         failed = ~result.converged & (result.status != PRECISION_LIMIT)

@@ -5,7 +5,7 @@ or that the loss ignores, is therefore fine inside `grad`.
 """
 
 import functools
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,13 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-T = TypeVar("T")
 
-
-def frozen(tree: T) -> T:
+def frozen[T](tree: T) -> T:
     """`stop_gradient`, but what is concrete stays concrete under `jit`."""
     return jax.tree.map(lambda x: lax.stop_gradient(x) if _is_traced_float(x) else x, tree)
 
 
-def no_derivative(result: T, inputs: Any, message: str) -> T:
+def no_derivative[T](result: T, inputs: Any, message: str) -> T:
     """`result`, whose derivative in `inputs`, or in anything else, raises a `TypeError`."""
     leaves, structure = jax.tree.flatten(result)
     causes = [x for x in (*leaves, *jax.tree.leaves(inputs)) if _is_traced_float(x)]

@@ -18,7 +18,7 @@ from softdp._projection.derivative import no_derivative
 from softdp._projection.points import inverse, log_det, times
 from softdp._projection.target import LOG_ROOT_TAU, Bounds, Target
 
-Shape = int | tuple[int, ...]
+type Shape = int | tuple[int, ...]
 
 _CHOICE = (
     "a mixture's sample is not differentiable in its weights. Differentiate log_prob instead, or "
@@ -279,7 +279,7 @@ class Flat:
         return position * jnp.finfo(position.dtype).eps, jnp.zeros_like(position)
 
 
-Distribution = Normals | Flat
+type Distribution = Normals | Flat
 
 
 def _positive(x: Array) -> Array:

@@ -6,7 +6,7 @@ array. Outside the solvers, its leaves lead with the batch axes instead, and `by
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import chex
 import jax
@@ -26,8 +26,6 @@ from softdp._solvers.leaks import Leaks, leak_range
 from softdp._solvers.values import Backup, Centred
 from softdp._transitions.base import Choice, Kernel, common_part
 from softdp._transitions.tilted import certain_change, certainty_equivalent, tilted_chain
-
-T = TypeVar("T")
 
 # Roundings in a backup, from the analysis in docs/mathematics.md.
 VALUE_ROUNDINGS, RESIDUAL_ROUNDINGS, UNDERFLOWS = 6, 10, 16
@@ -122,7 +120,7 @@ class BellmanOperator(NamedTuple):
         chosen = lambda new, old: old if new is None else new  # noqa: E731
         return jax.tree.map(chosen, now, self._replace(later=None), is_leaf=lambda x: x is None)
 
-    def by_lane(self, function: Callable[..., T], *arrays: Array | None) -> T:
+    def by_lane[T](self, function: Callable[..., T], *arrays: Array | None) -> T:
         """Apply a function of one block to a batch, as if each lane were a block."""
 
         def one(kernel: Kernel, fields: tuple) -> T:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,11 +14,8 @@ from softdp._solvers.certificate import Certificate
 from softdp._solvers.values import Backup, Centred
 from softdp._transitions.base import Choice
 
-Notes = TypeVar("Notes")
-Memory = TypeVar("Memory")
 
-
-class State(NamedTuple, Generic[Notes]):
+class State[Notes](NamedTuple):
     """Where each lane of a block stands. Any method can carry on from it."""
 
     backup: Backup  # the last one, of the current value
@@ -49,7 +46,7 @@ class Verdict(NamedTuple):
     goal: Array | None = None  # the slack of that certificate, or else the residual, that would do
 
 
-class Step(NamedTuple, Generic[Memory]):
+class Step[Memory](NamedTuple):
     """What a method proposes."""
 
     change: Array  # [S, L]
@@ -59,12 +56,12 @@ class Step(NamedTuple, Generic[Memory]):
     memory: Memory
 
 
-class Criterion(Protocol[Notes]):
+class Criterion[Notes](Protocol):
     def judge(self, state: State[Notes], exactness: Array) -> tuple[Verdict, Notes]:
         """Judge `state.backup`, which follows a step of this exactness."""
 
 
-class Method(Protocol[Memory]):
+class Method[Memory](Protocol):
     def init(self, operator: BellmanOperator) -> Memory:
         """What the method remembers before its first step."""
 
@@ -74,7 +71,7 @@ class Method(Protocol[Memory]):
         """Propose a move for the lanes that are running."""
 
 
-def run(
+def run[Notes, Memory](
     operator: BellmanOperator,
     criterion: Criterion[Notes],
     method: Method[Memory],

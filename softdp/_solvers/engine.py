@@ -6,7 +6,6 @@ Every leaf of their arguments and results leads with the same number of batch ax
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import chex
 import jax
@@ -37,8 +36,6 @@ from softdp._solvers.methods.value_iteration import ValueIteration
 from softdp._solvers.preparation import axes_for_host, head_starts, prepared, shared_axes, started
 from softdp._solvers.task import Plan, Result, Settings
 from softdp._transitions.base import Kernel
-
-T = TypeVar("T")
 
 METHODS = ("auto", "value_iteration", "policy_iteration")
 
@@ -83,7 +80,7 @@ def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> R
     return when(endless, lambda old: select(endless, under("total", endless), old), result)
 
 
-def _on_block(function: Callable[..., T]) -> Callable[[Kernel, tuple], T]:
+def _on_block[T](function: Callable[..., T]) -> Callable[[Kernel, tuple], T]:
     """Adapt a function of an operator and further arguments to the form that a `Group` calls."""
 
     def call(kernel: Kernel, fields: tuple) -> T:
@@ -97,12 +94,12 @@ def _on_block(function: Callable[..., T]) -> Callable[[Kernel, tuple], T]:
     return call
 
 
-def map_blocks(function: Callable[..., T], operator: BellmanOperator, *others: object) -> T:
+def map_blocks[T](function: Callable[..., T], operator: BellmanOperator, *others: object) -> T:
     """Apply `function(operator, *others)` to every block."""
     return _map_groups(lambda group: group.run(_on_block(function)), operator, others)
 
 
-def _map_groups(
+def _map_groups[T](
     run: Callable[[Group], T], operator: BellmanOperator, others: tuple, inner: Shape | None = None
 ) -> T:
     fields, rank = (operator.without_kernel(), *others), operator.alpha.ndim

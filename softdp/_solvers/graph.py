@@ -5,8 +5,9 @@ many steps as the model is deep. On a CPU, a large sparse model is searched by t
 Sets of states are `[S, L]` flags, and sets of actions `[S, A, L]` flags.
 """
 
+__lazy_modules__ = ["softdp._linear"]
+
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +15,11 @@ from jax import Array, lax
 
 from softdp._backend.kernels import first_true, from_host, largest, materialised, scatter_add, take
 from softdp._core.loops import loop
+from softdp._linear import topology
 from softdp._linear.direct import is_on_host
 from softdp._linear.gauss_seidel import pattern_of
 from softdp._linear.system import Solvers
 from softdp._solvers.bellman import BellmanOperator, one_hot
-
-T = TypeVar("T")
 
 SEARCH_STRIDES = 4  # a search is long, so it overshoots by a smaller share than a solver would
 
@@ -45,10 +45,10 @@ class Graph:
         self.on_host = is_on_host(operator.kernel, len(operator.rewards), solvers)
         self.pattern = pattern_of(operator.kernel) if self.on_host else ()
 
-    def _either(self, host: Callable[[], T], device: Callable[[], T]) -> T:
+    def _either[T](self, host: Callable[[], T], device: Callable[[], T]) -> T:
         return lax.platform_dependent(cpu=host, default=device) if self.on_host else device()
 
-    def _until_still(self, change: Callable[[T], tuple[T, Array]], start: T) -> T:
+    def _until_still[T](self, change: Callable[[T], tuple[T, Array]], start: T) -> T:
         """Repeat a change, which also says in which lanes it has changed anything."""
         first = start, self.operator.zeros() == 0
         return loop(lambda state: state[1], lambda state: change(state[0]), first, self.stride)[0]
@@ -84,8 +84,6 @@ class Graph:
             return self._until_still(grow, (targets, jnp.zeros_like(usable)))
 
         def host() -> tuple[Array, Array]:
-            from softdp._linear import topology  # SciPy's graph module takes long to import
-
             assert operator.kernel.entries is not None
             first = targets | (usable & (operator.leak > 0)).any(1)
             rank = from_host(topology.ranks, first.astype(np.int32), *self.pattern, usable, first)
@@ -140,8 +138,6 @@ class Graph:
             return internal, jnp.where(internal.any(1), labels, own)
 
         def host() -> tuple[Array, Array]:
-            from softdp._linear import topology
-
             return from_host(topology.end_components, (usable, own), *self.pattern, usable)
 
         return self._either(host, device)

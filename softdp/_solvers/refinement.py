@@ -46,7 +46,7 @@ def least_resolved(error: Array, radius: Array) -> Array:
 
 
 # From an operator, its scales and the result so far, to a correction and its `least_resolved`.
-Pass = Callable[[BellmanOperator, Scales, Result], tuple[Result, Array]]
+type Pass = Callable[[BellmanOperator, Scales, Result], tuple[Result, Array]]
 
 
 def refine(

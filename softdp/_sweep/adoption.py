@@ -26,7 +26,7 @@ BOUNDS = 4
 TIES = {"float32": 5e-6, "float64": 5e-10}
 BLOCK = 2**21  # entries of Q at a time, which keeps memory flat
 
-Lanes = dict[str, np.ndarray]  # stored variables, each with one leading axis of lanes
+type Lanes = dict[str, np.ndarray]  # stored variables, each with one leading axis of lanes
 
 
 class AnotherModelError(Exception):
@@ -65,7 +65,7 @@ def kept(chunks: Chunks, grid: Grid, tol: float | None) -> np.ndarray:
     for region in grid.regions(chunks.chunk):  # release 0.1 put one model in each
         mdp = grid.model(tuple(part.start for part in region[grid.rank :]))
         if mdp.final_value is not None:  # release 0.1 took only finite ones
-            _require(np.isfinite(mdp.final_value))
+            _require(np.isfinite(np.asarray(mdp.final_value)))
         index = chunks.index(region)
         stored = {name: x for name in names if (x := chunks.read(name, index)) is not None}
         if "value" not in stored or "error_bound" not in stored:

@@ -19,7 +19,7 @@ from zarr.storage import LocalStore
 from softdp._core.status import Status
 from softdp._sweep.grid import PENDING, Grid, Region, Variable
 
-Index = tuple[int, ...]  # of a chunk, along each axis of the grid
+type Index = tuple[int, ...]  # of a chunk, along each axis of the grid
 
 CHECKSUM_BYTES = 4
 # What Zarr and its codecs raise for a file that is missing, cut short or garbled.

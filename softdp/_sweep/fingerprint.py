@@ -43,7 +43,7 @@ LOG_STEP = {"float32": 2.0**-16, "float64": 2.0**-34}
 POLICIES, SPREADS = 256, (-1, 2)
 BLOCK = 2**20  # entries of a table at a time, which keeps the temporaries small
 
-Position = tuple[np.ndarray, np.ndarray]  # whole steps, rounded down, and "is past the middle"
+type Position = tuple[np.ndarray, np.ndarray]  # whole steps, rounded down, and "is past the middle"
 
 
 def settings(grid: Grid, tol: float | None, max_iter: int | None) -> dict[str, str | None]:

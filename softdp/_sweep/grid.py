@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -37,13 +37,12 @@ TITLES = {
     "status": "why the solver stopped",
 }
 
-Region = tuple[slice, ...]  # one slice for each axis of the grid
-Label = str | float | None
-Axis = ArrayLike | Sequence[Label] | None  # the values of one argument of a model function
-T = TypeVar("T")
+type Region = tuple[slice, ...]  # one slice for each axis of the grid
+type Label = str | float | None
+type Axis = ArrayLike | Sequence[Label] | None  # the values of one argument of a model function
 
 
-def untraced(tree: T) -> T:
+def untraced[T](tree: T) -> T:
     """The same pytree, unless a JAX transformation is tracing it."""
     if is_traced(tree):
         raise TypeError(

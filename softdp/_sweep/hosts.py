@@ -2,21 +2,19 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-T = TypeVar("T")
-
 
 def several() -> bool:
     return jax.process_count() > 1
 
 
-def share(mesh: Mesh, tree: T) -> T:
+def share[T](mesh: Mesh, tree: T) -> T:
     """Arrays that every process holds, copied to every device."""
     everywhere = NamedSharding(mesh, PartitionSpec())
     if not several():

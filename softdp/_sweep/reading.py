@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,8 +15,6 @@ from softdp._sweep.arrays import Chunks
 from softdp._sweep.grid import Grid, variable_names
 
 VERSIONS = (1, 2)
-
-T = TypeVar("T")
 
 
 def version_for(grid: Grid) -> int:
@@ -71,7 +69,7 @@ def dataset(path: Path, stamp: str, *, verified: bool) -> xr.Dataset:
     return result.assign_coords({name: result[name].values.astype(object) for name in text})
 
 
-def _required(path: Path, name: str, found: T | None) -> T:
+def _required[T](path: Path, name: str, found: T | None) -> T:
     if found is None:
         raise ValueError(f"{name} in {path} is missing or damaged; the same sweep will restore it")
     return found

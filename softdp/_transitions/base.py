@@ -18,8 +18,10 @@ from softdp._core.loops import anywhere, only_if
 from softdp._core.memory import free_memory
 from softdp._transitions.rows import Rows
 
-Linear = Callable[[Array], Array]  # from [S, L] to [S, L]
-Entries = tuple[AnyArray, AnyArray, AnyArray]  # flat lists of s·A + a, successor and probability
+type Linear = Callable[[Array], Array]  # from [S, L] to [S, L]
+type Entries = tuple[
+    AnyArray, AnyArray, AnyArray
+]  # flat lists of s·A + a, successor and probability
 
 TRIALS = 8  # enough for float32 to keep its promise at γ = 0.9995
 

@@ -1,5 +1,7 @@
 """Sparse transitions with uneven rows are a short padded table, with the overflow listed apart."""
 
+__lazy_modules__ = ["scipy"]
+
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import sparse
 
 from softdp._backend.kernels import scatter_add, take
 from softdp._backend.profile import CPU, profile
@@ -66,8 +69,6 @@ class Ragged(Format):
     def tabulated(self) -> Format:
         if self.pairs.ndim > 1:
             return super().tabulated()
-        from scipy import sparse
-
         states, actions, _ = self.head.probs.shape
         pairs, successors, probs = jax.tree.map(np.asarray, self).entries()
         matrix = sparse.csr_array((probs, (pairs, successors)), (states * actions, states))

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,6 @@ from softdp._transitions.dense import Dense
 from softdp._transitions.ragged import Ragged
 from softdp._transitions.rows import Fault, Rows
 from softdp._transitions.sparse import Sparse, weighted_rows
-
-T = TypeVar("T")
 
 AXIS = "states"  # the one axis of the mesh that a sharded table lives on
 TABLE_AXES = 4  # the device, its states, the actions and the successors
@@ -74,7 +72,7 @@ class Sharded(Format):
     def tabulated(self) -> Format:
         raise ValueError("a sharded table is never gathered; use the model from before sharding")
 
-    def _on_each(self, function: Callable[..., T], *shared: AnyArray) -> T:
+    def _on_each[T](self, function: Callable[..., T], *shared: AnyArray) -> T:
         """Run `function(own rows, *shared)` on each device. The results gain the device's axis."""
         rank = self._rank
 

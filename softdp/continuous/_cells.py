@@ -22,7 +22,7 @@ MOST_HALVINGS = 40  # by then a cell is narrower than Q can resolve, even in flo
 # for each standard deviation. In several dimensions, the total is held near the second figure.
 CELLS_PER_AXIS, CELLS_IN_ALL = 64, 1024
 
-QFunction = Callable[[Array], Array]
+type QFunction = Callable[[Array], Array]
 
 
 class Cells(NamedTuple):

@@ -1,5 +1,7 @@
 """This module builds De Moor's perishable inventory problem as a structured operator."""
 
+__lazy_modules__ = ["scipy"]
+
 import functools
 from collections.abc import Callable
 
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
+from scipy import sparse, special
 
 from softdp._backend.kernels import materialised
 from softdp._core.arrays import namespace
@@ -66,8 +69,6 @@ def inventory(
         >>> print(mdp.num_states, f"{mdp.rewards[empty, 2]:.1f}")  # 2 ordered, and 4 short
         121 -26.0
     """
-    from scipy import sparse, special
-
     if issue not in ("lifo", "fifo"):
         raise ValueError(f'issue must be "lifo" or "fifo", got {issue!r}')
     life, lead_time = count("life", life), count("lead_time", lead_time)

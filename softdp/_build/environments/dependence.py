@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal, jaxprs_in_params
 
-Use = tuple[str, int]  # a primitive, and a position among its operands
+type Use = tuple[str, int]  # a primitive, and a position among its operands
 
 CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 # These can give results for 0.0 and −0.0 that differ by more than the sign of a zero.

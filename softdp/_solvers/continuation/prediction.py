@@ -26,8 +26,8 @@ MOST_GAIN = 1000  # a polynomial that magnifies them more than this is dropped f
 SAMPLED_STATES = 16  # enough to tell related lanes from unrelated ones
 MOST_ROUGHNESS = 0.1  # of the spread of V over states, by which related neighbours may differ
 
-Fields = tuple[BellmanOperator, Settings]
-SolveBlock = Callable[[Plan, Kernel, Fields], Result]
+type Fields = tuple[BellmanOperator, Settings]
+type SolveBlock = Callable[[Plan, Kernel, Fields], Result]
 
 
 class Sweep:
@@ -38,7 +38,7 @@ class Sweep:
         self.by_index = any(direction.field is None for direction in directions)
         axes = [axis for direction in directions for axis in direction.axes]
         unsorted = np.arange(group.size, dtype=np.int32).reshape(group.shape)
-        unsorted = unsorted.transpose(np.argsort(np.argsort(axes))).reshape(self.shape)
+        unsorted = unsorted.transpose(np.argsort(np.argsort(axes)).tolist()).reshape(self.shape)
         order, coordinates, dtype = jnp.asarray(unsorted), [], group.fields[0].alpha.dtype
         for number, (_, size, field) in enumerate(directions):
             if field is None:

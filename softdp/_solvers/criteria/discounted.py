@@ -36,7 +36,7 @@ PAUSE_SHARE = 4  # a pause forgets what a method learned, so it must come in thi
 # The default `max_iter` is more than value iteration needs in any precision, up to a limit.
 BACKUPS_PER_LIFETIME, FEWEST_BACKUPS, MOST_BACKUPS = 200, 2000, 10**7
 
-Stages = Sequence[tuple[Method, int | None]]  # methods in turn, each with its most backups
+type Stages = Sequence[tuple[Method, int | None]]  # methods in turn, each with its most backups
 
 
 def default_max_iter(leak: Array) -> Array:
