@@ -1,7 +1,6 @@
 """The arguments that all solvers share are checked here, and joined to the model."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +10,11 @@ from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from softdp._api.risk import checked_risk
+from softdp._api.sizes import require_room
 from softdp._backend.batching import raise_rank
 from softdp._core.arrays import AnyArray, Shape, as_array, is_traced, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, shaped
 from softdp._core.markers import PerState, PerStep, unmarked
-from softdp._core.memory import require_memory
 from softdp._model.arguments import without_time
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
@@ -92,14 +91,7 @@ def lane_options(
     if by_step or by_state:
         options["alphas"] = alphas
 
-    # Under the caller's `jit`, a Q that is never read is never stored.
-    traced = is_traced(options, arrays_of(mdp).rewards)
-    entries = math.prod(batch) * (mdp.horizon or 1) * mdp.num_states
-    require_memory(
-        entries * (1 if traced else 1 + mdp.num_actions) * dtype.itemsize,
-        f"the result, for {math.prod(batch):,} lanes of {mdp.num_states:,} states,",
-        "softdp.sweep runs a large grid in chunks.",
-    )
+    require_room(mdp, batch, is_traced(options, arrays_of(mdp).rewards), theta is not None)
     return Options(
         **{key: pad_rank(x, len(batch) + CORE_AXES.get(key, 0)) for key, x in options.items()},
         regulariser=maximiser,

@@ -9,6 +9,7 @@ from jax import Array, lax
 from softdp._core.arrays import AnyArray, concrete
 from softdp._core.records import record, static
 from softdp._transitions.base import Format
+from softdp._transitions.outcomes import Averaged, Outcomes
 
 
 @record
@@ -37,6 +38,8 @@ class ModelArrays:
     horizon: int | None = static()
     criteria: tuple[str, ...] = static()  # see `criteria_for`
     timed: bool = static(default=False)
+    outcomes: Outcomes | Averaged | None = None  # None if no reward depends on the outcome
+    underflow: Array | None = None  # whether some chance was too small for this precision
 
     @property
     def rank(self) -> int:
