@@ -9,9 +9,9 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "softdp"
 # Each may import only from itself and from those before it.
 LAYERS = [
-    "_core", "_backend", "_regularisers", "_transitions", "_model", "_linear", "_solvers", "_api",
-    "_build", "problems", "_projection", "continuous", "irl", "_io", "_sweep", "plot", "_cli",
-    "__main__",
+    "_core", "_backend", "_regularisers", "_transitions", "_expectations", "_model", "_linear",
+    "_solvers", "_api", "_build", "problems", "_projection", "continuous", "irl", "_io", "_sweep",
+    "plot", "_cli", "__main__",
 ]  # fmt: skip
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from softdp._api.options import Alpha, Options, floors, lane_options, policy_options, task
+from softdp._api.options import Alpha, Options, lane_options, policy_options, task
 from softdp._api.steps import blank_terminal
 from softdp._backend.kernels import total
 from softdp._core.arrays import AnyArray, concrete, is_traced, lenient
@@ -20,7 +20,7 @@ from softdp._core.status import CONVERGED
 from softdp._model.arrays import ModelArrays
 from softdp._model.construction import CORE_AXES
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
-from softdp._model.results import Certified, report
+from softdp._model.results import Certified, from_start, report
 from softdp._regularisers.base import Regulariser
 from softdp._regularisers.maximiser import expectation
 from softdp._regularisers.shannon import SHANNON, LogSumExp
@@ -45,6 +45,8 @@ class Evaluation(Certified):
     Attributes:
         value: `[..., S]`, the policy's soft value. It is `returns + alpha * entropy`, unless α is
             `PerState` or `PerStep`.
+        start_value: `[...]`, the value from `mdp.initial`. A state that is never a start does not
+            count, even if it is worth −inf.
         q: `[..., S, A]`, the value of taking each action once and then following the policy.
         returns: `[..., S]`, the expected discounted sum of rewards.
         entropy: `[..., S]`, the expected discounted sum of the policy's entropy, or of the
@@ -60,6 +62,7 @@ class Evaluation(Certified):
     """
 
     value: Array
+    start_value: Array
     q: Array
     returns: Array
     entropy: Array
@@ -140,8 +143,10 @@ def evaluate(
     same = hard and tol is None and max_iter is None
     returns = whole if same else _solved(model, policy, plain)[0]
     entropy = _solved(_unpaid(model), policy, plain._replace(alpha=np.ones_like(zero)))[0]
-    numbers = "value", "q", "returns", "entropy"
-    return report(_evaluation(whole, q, returns, entropy), numbers, strict, model)
+    numbers = "value", "start_value", "q", "returns", "entropy"
+    return report(
+        _evaluation(model, whole, q, returns, entropy), numbers, strict, model, tol is not None
+    )
 
 
 @lenient
@@ -197,8 +202,7 @@ def _own_scale(mdp: MDP, policy: ArrayLike, alpha: Alpha, regulariser: Regularis
     sizes = from_model_arrays(dataclasses.replace(model, **paid), (None, None))
     collected = evaluate(sizes, policy, alpha, strict=False, regulariser=regulariser)
     axes = tuple(range(collected.status.ndim - collected.value.ndim, 0))
-    own = jnp.abs(collected.returns) + jnp.expand_dims(alpha, axes) * jnp.abs(collected.entropy)
-    return jnp.maximum(own, jnp.expand_dims(floors(model, alpha).smallest_reward, axes))
+    return jnp.abs(collected.returns) + jnp.expand_dims(alpha, axes) * jnp.abs(collected.entropy)
 
 
 def under_policy(
@@ -220,6 +224,8 @@ def under_policy(
         exits = total(policy * operator.exit_prob, axis)[..., None]
         weights = policy * (1 - operator.exit_prob)
         mass = total(weights, axis)[..., None]
+        # An empty row adds nothing, but with a weight it has its derivative.
+        weights += policy * operator.by_lane(_empty_rows)
         weights, exits = weights / jnp.where(mass > 0, mass, 1), jnp.where(mass > 0, exits, 1)
     mixing = 2 * policy.shape[-1] + MIXING_ROUNDINGS
     assert isinstance(operator.kernel, Format)
@@ -242,6 +248,10 @@ def under_policy(
     result = fixed_point(Plan("auto", model.criteria), one_action, settings)
     q = operator.by_lane(BellmanOperator.action_values, result.value)
     return result, q
+
+
+def _empty_rows(operator: BellmanOperator) -> Array:
+    return operator.kernel.expected_next_value(jnp.ones_like(operator.rewards[:, 0])) == 0
 
 
 @jax.jit
@@ -277,7 +287,8 @@ def _unpaid(model: ModelArrays) -> ModelArrays:
 
 
 @jax.jit
-def _evaluation(whole: Result, q: Array, *parts: Result) -> Evaluation:
+def _evaluation(model: ModelArrays, whole: Result, q: Array, *parts: Result) -> Evaluation:
     values = (spoil(part.value, part.status != CONVERGED) for part in parts)
     returns, entropy = (jnp.broadcast_to(x, whole.value.shape) for x in values)
-    return Evaluation(*whole[2:5], whole.value, q, returns, entropy)
+    numbers = whole.value, from_start(model, whole.value), q, returns, entropy
+    return Evaluation(*whole[2:5], *numbers, _loop_state=whole.loop_state())

@@ -63,10 +63,12 @@ def occupancy_arrays(
     batch = batch_of((operator, settings, policy), rank)
     start = jnp.broadcast_to(initial, (*batch, initial.shape[-1]))
     if model.horizon is None:
-        # An occupancy is apt to be multiplied by the rewards.
-        sizes = expectation(policy, jnp.abs(operator.rewards), rank + 1)
-        plan, accuracy = Plan("auto", model.criteria), linear_accuracy(settings, sizes)
-        states = invert(plan, operator, policy, start, accuracy, transposed=True)
+        # An occupancy is apt to be multiplied by the rewards, and its adjoint by the start.
+        sizes = lax.stop_gradient(expectation(policy, jnp.abs(operator.rewards), rank + 1))
+        accuracy = linear_accuracy(settings, jnp.ones_like(sizes))
+        accuracies = accuracy._replace(uses=lax.stop_gradient(start)), accuracy._replace(uses=sizes)
+        plan = Plan("auto", model.criteria)
+        states = invert(plan, operator, policy, start, accuracies, transposed=True)
         failed = jnp.isnan(states).any(-1)
         visits = jnp.where(failed[..., None], 0, states)[..., None] * policy
         visits = blank_terminal(visits, operator.terminal)

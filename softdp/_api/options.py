@@ -1,6 +1,5 @@
 """The arguments that all solvers share are checked here, and joined to the model."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from softdp._backend.batching import raise_rank
 from softdp._core.arrays import AnyArray, Shape, as_array, is_traced, pad_rank, widen
 from softdp._core.checks import Checks, common_batch, shaped
 from softdp._core.markers import PerState, PerStep, unmarked
+from softdp._expectations.entropic import Entropic
 from softdp._model.arguments import without_time
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
@@ -24,7 +24,8 @@ from softdp._regularisers.custom import maximiser_of
 from softdp._regularisers.maximiser import Maximiser
 from softdp._regularisers.shannon import SHANNON, LogSumExp
 from softdp._solvers.bellman import BellmanOperator
-from softdp._solvers.task import Floors, Settings
+from softdp._solvers.task import Settings
+from softdp._transitions.outcomes import Outcomes
 
 MOST_ITERATIONS = 2**30  # a count of backups must fit in 32 bits
 CORE_AXES = {"init": 1, "alphas": 2}
@@ -128,17 +129,22 @@ def task(model: ModelArrays, options: Options) -> tuple[BellmanOperator, Setting
     )
     model = raise_rank(model, alpha.ndim - model.rank)
     warm_start = init if model.horizon is None else model.paid_at_the_end()
-    by_state = tol is None or "total" in model.criteria
-    least = floors(model, alpha) if by_state else None
-    settings = Settings(model.at(0).valid & valid, least, tol, max_iter, warm_start)
+    settings = Settings(model.at(0).valid & valid, tol, max_iter, warm_start)
     if isinstance(regulariser, LogSumExp):
-        regulariser = LogSumExp(keeps_tiny_bonus=by_state)
+        regulariser = LogSumExp(keeps_tiny_bonus=tol is None or "total" in model.criteria)
     alpha = alpha if alphas is None else lax.stop_gradient(alpha)
     if model.timed or (alphas is not None and alphas.shape[-2] > 1):
-        operator = BellmanOperator.of(model.with_time(), alpha[..., None], regulariser, alphas)
-        return operator.over_time()._replace(risk=risk), settings
-    alphas = None if alphas is None else alphas[..., 0, :]
-    return BellmanOperator.of(model, alpha, regulariser, alphas)._replace(risk=risk), settings
+        model, (alpha, risk) = (
+            model.with_time(),
+            jax.tree.map(lambda x: x[..., None], (alpha, risk)),
+        )
+    elif alphas is not None:
+        alphas = alphas[..., 0, :]
+    operator = BellmanOperator.of(model, alpha, regulariser, alphas)
+    if risk is not None:
+        paid = model.outcomes.rewards if isinstance(model.outcomes, Outcomes) else None
+        operator = operator._replace(expectation=Entropic(risk, paid))
+    return operator.over_time() if model.timed else operator, settings
 
 
 def temperatures(options: Options, status: Array, timed: bool) -> Array:
@@ -147,22 +153,3 @@ def temperatures(options: Options, status: Array, timed: bool) -> Array:
         return jnp.broadcast_to(options.alpha, status.shape)
     alphas = options.alphas if timed else options.alphas[..., 0, :]
     return jnp.broadcast_to(alphas, status.shape + alphas.shape[status.ndim :])
-
-
-def floors(model: ModelArrays, alpha: Array) -> Floors:
-    """The least that the own scale of a state can be, in each lane."""
-    if model.timed:
-        steps = floors(dataclasses.replace(model, timed=False), alpha[..., None])
-        return Floors(*(x.min(-1) for x in steps))
-    prizes = model.terminal_value
-    sizes = jnp.abs(
-        lax.stop_gradient(model.rewards if prizes is None else model.rewards + prizes[..., None])
-    )
-    smallest = jnp.where(sizes > 0, sizes, jnp.inf).min((-2, -1))
-    if model.terminal is not None:
-        sizes = jnp.where(model.terminal[..., None], jnp.inf, sizes)
-    # A model without any reward collects only its bonus.
-    smallest = jnp.where(smallest < jnp.inf, smallest, lax.stop_gradient(alpha))
-    if model.exit_prob is not None:  # an episode ends once, so the floor may be paid out then
-        sizes += lax.stop_gradient(model.exit_prob) * smallest[..., None, None]
-    return Floors(smallest, sizes.min((-2, -1)))

@@ -6,12 +6,12 @@ import jax
 from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, lane_options, task, temperatures
-from softdp._api.risk import grown, with_outcomes, with_plain_table
+from softdp._api.risk import TABLE_SHARE, as_solved, grown, with_outcomes, with_table_errors
 from softdp._backend.batching import raise_rank
 from softdp._core.arrays import lenient
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of
-from softdp._model.results import Solution, report
+from softdp._model.results import NUMBERS, Solution, from_start, report
 from softdp._regularisers.base import Regulariser
 from softdp._regularisers.shannon import SHANNON
 from softdp._solvers import engine
@@ -72,18 +72,18 @@ def solve(
     if method not in engine.METHODS:
         listed = ", ".join(map(repr, engine.METHODS))
         raise ValueError(f"method must be one of {listed}, got {method!r}")
-    model = arrays_of(mdp)
+    arrays_of(mdp)
     options = lane_options(
         mdp, alpha, tol=tol, max_iter=max_iter, init=init, regulariser=regulariser, risk=risk
     )
-    if options.risk is not None:
-        model = arrays_of(with_plain_table(mdp))
-    return report(solve_arrays(method, model, options), ("value",), strict, model)
+    model = arrays_of(as_solved(mdp, options.risk is not None))
+    return report(solve_arrays(method, model, options), NUMBERS, strict, model, tol is not None)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
     """`solve`, between the checks of its arguments and the report of its failures."""
+    given = model
     states, rank, own = model.rewards.shape[-2], options.alpha.ndim, options
     log_weights = (model if model.horizon is None else model.with_time()).log_weights
     if options.risk is not None:
@@ -92,11 +92,15 @@ def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
             by_state = options.alphas is not None and options.alphas.shape[-1] > 1
             alphas = grown(options.alphas, -1, 0.0) if by_state else options.alphas
             own = options._replace(init=grown(options.init, -1, 0.0), alphas=alphas)
+        if options.tol is not None and model.outcomes is not None:
+            own = own._replace(tol=(1 - TABLE_SHARE) * options.tol)
     operator, settings = task(model, own)
     if model.horizon is None:
         result = fixed_point(Plan(method, model.criteria), operator, settings)
     else:
         result = engine.solve_horizon(operator, settings, model.horizon, None)[0]
+    if options.risk is not None:
+        result = with_table_errors(result, model, options.risk, options.alpha, options.tol)
     alpha = temperatures(options, result.status, model.horizon is not None)
     value, advantage = result.value[..., :states], result.advantage[..., :states, :]
     certified = result.error_bound, result.iterations, result.status
@@ -107,4 +111,6 @@ def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
         raise_rank(log_weights, rank - model.rank),
         options.regulariser,
         value,
+        from_start(given, value),
+        _loop_state=result.loop_state(),
     )

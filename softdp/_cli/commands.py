@@ -66,7 +66,7 @@ def solve(args: Namespace) -> bool:
     action[..., np.asarray(mdp.terminal)] = None
     facts = _facts(args.model, mdp) | {
         "alpha": args.alpha,
-        "start_value": _start_value(value, np.asarray(mdp.initial)),
+        "start_value": float(solution.start_value),
         "error_bound": float(solution.error_bound),
         "iterations": int(solution.iterations),
         "status": Status(int(solution.status)).name,
@@ -206,12 +206,6 @@ def _curves(result: xr.Dataset, folder: Path, states: Sequence[Any] = ()) -> Any
     """A store without returns gets no title, so that its picture matches one that it may have."""
     title = f"{_beside(folder).stem}: what the soft-optimal policy collects at each temperature"
     return draw.curves(result, states=states, title=title if "start_return" in result else None)
-
-
-def _start_value(value: np.ndarray, initial: np.ndarray) -> float:
-    """The mean of the first step's `[..., S]` values. A state that is no start may hold −inf."""
-    first = value.reshape(-1, len(initial))[0]
-    return float(np.where(initial > 0, first, 0) @ initial)
 
 
 def _beside(folder: Path) -> Path:

@@ -14,7 +14,7 @@ from softdp._api.solve import solve
 from softdp._core.arrays import AnyArray
 from softdp._core.status import Status
 from softdp._model.mdp import MDP, arrays_of
-from softdp._model.results import Solution, report
+from softdp._model.results import NUMBERS, Solution, report
 from softdp._solvers.criteria.discounted import default_max_iter
 
 FIRST_ROUND = 2**26  # state-action pairs to back up before the first report
@@ -59,7 +59,7 @@ def solve_with_progress(
                 length *= 2
     # The count stays on the host, where it is printed.
     solution = dataclasses.replace(solution, iterations=np.int32(spent))  # type: ignore[arg-type]
-    return report(solution, ("value",), True)
+    return report(solution, NUMBERS, True, has_tol=tol is not None)
 
 
 @contextlib.contextmanager

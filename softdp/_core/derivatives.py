@@ -46,10 +46,12 @@ def spoil(x: Array, failed: Array) -> Array:
 
 @spoil.defjvp
 def _spoil_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return spoil(*primals), _spoilt(tangents[0], primals[1])
+    return spoil(*primals), spoilt_tangent(tangents[0], primals[1])
 
 
-def _spoilt(tangent: Array, failed: Array) -> Array:
+def spoilt_tangent(tangent: Array, failed: Array) -> Array:
+    """The tangent, with NaN where it has failed, unless it or its cotangent is 0 there."""
+
     def unless_unused(_: Callable, flow: Array) -> Array:
         return jnp.where(per_entry(failed, tangent) & (flow != 0), jnp.nan, flow)
 
@@ -65,12 +67,42 @@ def without_derivative(x: Array, source: Array) -> Array:
 
 @without_derivative.defjvp
 def _without_derivative_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return primals[0], _spoilt(jnp.broadcast_to(tangents[1], primals[0].shape), jnp.array(True))
+    return primals[0], spoilt_tangent(
+        jnp.broadcast_to(tangents[1], primals[0].shape), jnp.array(True)
+    )
+
+
+@jax.custom_jvp
+def unknown_slope(x: Array, unknown: Array, source: Array) -> Array:
+    """`x`, whose derivative in `source`, entry by entry, is NaN where it is `unknown` and used."""
+    return x
+
+
+def _unknown_slope_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    x, unknown, _ = primals
+    own = tangents[0] if is_moving(tangents[0]) else jnp.zeros_like(x)
+    if not is_moving(tangents[2]):
+        return x, own
+    return x, own + spoilt_tangent(jnp.where(unknown, tangents[2], 0), jnp.array(True))
+
+
+unknown_slope.defjvp(_unknown_slope_jvp, symbolic_zeros=True)
 
 
 def is_moving(tangent: Array | SymbolicZero) -> bool:
     """Whether a rule with `symbolic_zeros=True` is asked for the derivative in this argument."""
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def tangent_of[T](function: Callable[[T], Array], primal: T, tangent: T) -> Array:
+    """The JVP of `function(primal)`, with no work spent on the leaves that do not move."""
+    leaves, tree = jax.tree.flatten(primal)
+    moving = {i: x for i, x in enumerate(jax.tree.leaves(tangent)) if is_moving(x)}
+
+    def of_moving(changed: dict[int, Array]) -> Array:
+        return function(jax.tree.unflatten(tree, [changed.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
 def refuse_derivative[T](tree: T, message: str) -> T:

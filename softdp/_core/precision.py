@@ -12,7 +12,7 @@ class Precision(NamedTuple):
     promise: float  # the error that the manual allows
     aim: float  # the error that a solver works towards, which leaves a margin
     finest: float  # one pass of a solver chases no smaller share of its largest value
-    resolved_range: float  # a pass judges the ties of states at most this far below its largest
+    resolved_range: float  # at γ = 1, a pass settles the states at most this far below its largest
     worst_linear_error: float  # a linear solve that rounding may spoil by more than this fails
 
 

@@ -22,6 +22,14 @@ from softdp._transitions.base import Choice, Kernel
 WORST_SHARE = 1 / 4  # of a correction that its error is taken to be; the next pass would show more
 
 
+class Accuracy(NamedTuple):
+    """How well to solve a system."""
+
+    relative: Array  # the error to aim for
+    dynamic_range: Array  # an entry up to this many times below the largest is as accurate
+    uses: Array | None = None  # [S, L]: Σ uses · |x| is as accurate too, however small it is
+
+
 class Equations(NamedTuple):
     """(I − G)x = rhs for L lanes, and how well to solve it."""
 
@@ -29,15 +37,14 @@ class Equations(NamedTuple):
     leak: Array  # [S, L]: 1 − Σ weights, with all its digits
     deflated: Array
     rhs: Array  # [S, L]
-    accuracy: Array  # the relative error to aim for
-    dynamic_range: Array  # an entry up to this many times below the largest is as accurate
+    accuracy: Accuracy
 
 
 def solve_by_state(
     kernel: Kernel, equations: Equations, solvers: Solvers, transposed: bool
 ) -> Array:
     """The `[S, L]` solutions of the equations or their transposes, and NaN in a lane that fails."""
-    weights, leaks, deflated, rhs, accuracy, dynamic_range = equations
+    weights, leaks, deflated, rhs, (accuracy, dynamic_range, uses) = equations
     figures, leak, size = precision(rhs.dtype), leaks.min(0), max_norm(rhs)
     noise, allowed = NOISE * figures.roundoff, accuracy * (figures.promise / figures.aim)
     # The range is centred on 1, so that neither end of it leaves the floating-point numbers.
@@ -66,12 +73,18 @@ def solve_by_state(
         moved, whole = system.norm(change), system.norm(x)
         lifetime = jnp.where(leak > 0, 1 / leak, whole / system.norm(rhs))
         error = jnp.clip(noise * lifetime, goal, WORST_SHARE) * moved + noise * jnp.abs(level)
-        own = jnp.where(held, jnp.inf, jnp.maximum(jnp.abs(x), whole / dynamic_range))
+        floor = whole / dynamic_range
+        if uses is not None:  # `fmin` drops the NaN of a lane that uses nothing
+            floor = jnp.fmin(floor, unfused(uses * jnp.abs(x)).sum(0) / uses.max(0))
+            floor = jnp.maximum(floor, jnp.finfo(x.dtype).tiny / figures.roundoff)
+        own = jnp.where(held, jnp.inf, jnp.maximum(jnp.abs(x), floor))
         held, smallest = allowed * own >= error, unfused(own).min(0)
         unsettled, shrinks = allowed * smallest < error, error < last / 2
         stuck = unsettled & ~shrinks & (moved > figures.worst_linear_error * whole)
         failed |= active & (~passed | stuck)
         active &= unsettled & shrinks & ~failed
+        if uses is not None:  # an entry within the error may be exactly 0
+            x = jnp.where(active & ~held & held.any(0) & (jnp.abs(x) < error), 0, x)
         todo = when(active, lambda _: residual(x, held), todo)
         return x, todo, held, allowed * smallest / error / 2, error, effort, failed, active
 

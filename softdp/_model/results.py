@@ -1,5 +1,6 @@
 """These are the results that solvers give, and the one place that reports their failures."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ from softdp._core.status import CONVERGED, INVALID, PRECISION_LIMIT, Convergence
 from softdp._model.arrays import ModelArrays
 from softdp._regularisers.maximiser import Maximiser
 
+NUMBERS = "value", "start_value"  # the fields of a `Solution` that are NaN in a failed lane
+
 
 @record
 class Certified:
@@ -24,6 +27,8 @@ class Certified:
     error_bound: Array
     iterations: Array
     status: Array
+    # At γ = 1, a state of the loop that made the lane diverge.
+    _loop_state: Array | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     @property
     def converged(self) -> Array:
@@ -74,6 +79,8 @@ class Solution(Greedy):
 
     Attributes:
         value: `[..., S]`, the optimal values V.
+        start_value: `[...]`, the value from `mdp.initial`. A state that is never a start does not
+            count, even if it is worth −inf.
         q: `[..., S, A]`, the action values. They are −inf where an action is forbidden, and equal
             the value in a terminal state.
         policy: `[..., S, A]` probabilities. At α = 0 they are split over the actions that tie up to
@@ -94,6 +101,7 @@ class Solution(Greedy):
     """
 
     value: Array
+    start_value: Array
 
     @property
     def q(self) -> Array:
@@ -124,8 +132,23 @@ def _mode(
     return jnp.where(jnp.isnan(alpha[..., 0]), -1, jnp.argmax(advantage, -1))
 
 
+def from_start(model: ModelArrays, value: Array) -> Array:
+    """The `[...]` mean of `[..., S]` values, or the first of `[..., T, S]`, over the starts."""
+    first, model = value if model.horizon is None else value[..., 0, :], model.at(0)
+    weights = model.initial
+    if weights is None:
+        ended = jnp.zeros(first.shape[-1], bool) if model.terminal is None else model.terminal
+        live = (~ended | ended.all(-1, keepdims=True)).astype(first.dtype)
+        weights = live / live.sum(-1, keepdims=True)
+    return (jnp.where((weights == 0) & jnp.isinf(first), 0, first) * weights).sum(-1)
+
+
 def report[R: Certified](
-    result: R, numbers: tuple[str, ...], strict: bool, model: ModelArrays | None = None
+    result: R,
+    numbers: tuple[str, ...],
+    strict: bool,
+    model: ModelArrays | None = None,
+    has_tol: bool = True,
 ) -> R:
     """Apply the failure table: raise if the verdict is known, else put NaN into `numbers`.
 
@@ -140,7 +163,7 @@ def report[R: Certified](
         lane = subscript("mdp", first_index(invalid, status.shape))
         raise ValueError(f"{lane} has invalid values. Build it outside jit and vmap to see which.")
     if strict:
-        raise ConvergenceError(_explanation(result, status, model), result)
+        raise ConvergenceError(_explanation(result, status, model, has_tol), result)
     return result
 
 
@@ -148,7 +171,8 @@ def report[R: Certified](
 def _masked[R: Certified](result: R, numbers: tuple[str, ...], strict: bool) -> R:
     failed = result.status == INVALID
     if strict:
-        failed = ~result.converged & (result.status != PRECISION_LIMIT)
+        bounded = (result.status == PRECISION_LIMIT) & (result.error_bound < jnp.inf)
+        failed = ~result.converged & ~bounded
     changes = {name: spoil(getattr(result, name), failed) for name in numbers}
     if isinstance(result, Greedy):
         changes["_alpha"] = jnp.where(per_entry(failed, result._alpha), jnp.nan, result._alpha)
@@ -172,10 +196,17 @@ def _divergence(result: Certified, index: tuple[int, ...], model: ModelArrays | 
     remedy = "Use a discount below 1, or give the loop a cost"
     if model.exit_prob is None:
         remedy = "This model never ends: use a discount below 1, or softdp.solve_average"
-    return f"the values diverge: state {value.argmax()} can stay in a loop that {cause}. {remedy}"
+    state = (
+        value.argmax()
+        if result._loop_state is None
+        else np.asarray(concrete(result._loop_state))[index]
+    )
+    return f"the values diverge: state {state} can stay in a loop that {cause}. {remedy}"
 
 
-def _explanation(result: Certified, status: np.ndarray, model: ModelArrays | None) -> str:
+def _explanation(
+    result: Certified, status: np.ndarray, model: ModelArrays | None, has_tol: bool
+) -> str:
     index = first_index(status != 0, status.shape)
     bounds, backups = (np.asarray(concrete(x)) for x in (result.error_bound, result.iterations))
     reachable = 2 * bounds.max(where=status == Status.PRECISION_LIMIT, initial=0)
@@ -184,12 +215,22 @@ def _explanation(result: Certified, status: np.ndarray, model: ModelArrays | Non
         if bounds.dtype == np.float32
         else "rescale the model; float64 is the widest type"
     )
+    limit = f"tol is below what {bounds.dtype} can certify for this model"
+    if not has_tol or reachable == np.inf:
+        limit = (
+            f"{bounds.dtype} cannot resolve this model: its episodes last too long, or chances "
+            "that count are too small"
+        )
+    ask = (
+        f"The reachable tolerance is {reachable:.2g}; ask for that, or"
+        if reachable < np.inf
+        else "To solve it,"
+    )
     cause = {
         Status.MAX_ITER: f"no convergence in {backups[index]} backups; the error bound is "
         f"{bounds[index]:.3g}. Raise max_iter, or pass strict=False to get the last iterate",
         Status.DIVERGED: _divergence(result, index, model),
-        Status.PRECISION_LIMIT: f"tol is below what {bounds.dtype} can certify for this model. "
-        f"The reachable tolerance is {reachable:.2g}; ask for that, or {remedy}",
+        Status.PRECISION_LIMIT: f"{limit}. {ask} {remedy}",
         Status.INFEASIBLE: "no policy keeps to the budgets",
         Status.MULTICHAIN: "the long-run reward differs between states (the model is multichain), "
         "so there is no single gain",

@@ -15,17 +15,18 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.batching import broadcast_map, nbytes
-from softdp._backend.kernels import first_true, largest, materialised, total, unfused
+from softdp._backend.kernels import first_true, largest, total, unfused
 from softdp._backend.profile import profile
 from softdp._core.arrays import pad_rank
+from softdp._core.derivatives import is_moving, tangent_of
 from softdp._core.loops import anywhere, when
 from softdp._core.precision import precision
+from softdp._expectations.mean import Expectation
 from softdp._model.arrays import ModelArrays
 from softdp._regularisers.maximiser import Maximiser
 from softdp._solvers.leaks import Leaks, leak_range
 from softdp._solvers.values import Backup, Centred
 from softdp._transitions.base import Choice, Kernel, common_part
-from softdp._transitions.tilted import certain_change, certainty_equivalent, tilted_chain
 
 # Roundings in a backup, from the analysis in docs/mathematics.md.
 VALUE_ROUNDINGS, RESIDUAL_ROUNDINGS, UNDERFLOWS = 6, 10, 16
@@ -52,8 +53,7 @@ class BellmanOperator(NamedTuple):
     fixed_error: Array  # and by this much more
     held: Array | None = None  # [S]: states in which the episode ends too; see `refinement`
     state_alpha: Array | None = None  # [S or 1]
-    risk: Array | None = None  # θ; the kernel is then a table, and `exit_prob` is 0 or 1
-    anchor: Array | None = None  # [S]: under risk, the values that a correction is added to
+    expectation: Expectation = Expectation()  # unless it is linear, `exit_prob` is 0 or 1
     later: "BellmanOperator | None" = (
         None  # the leaves that change with time, which is their first axis
     )
@@ -139,8 +139,8 @@ class BellmanOperator(NamedTuple):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), self.kernel)
 
     def lane_bytes(self) -> int:
-        """The size of one lane's Q in a batch, or under risk that of its own tilted table."""
-        return nbytes(self.rewards if self.risk is None else self.kernel, self.alpha.ndim)
+        """The size of one lane's Q in a batch, or that of the rows that it has of its own."""
+        return nbytes(self.rewards if self.expectation.is_linear else self.kernel, self.alpha.ndim)
 
     def zeros(self, axes: int = 0) -> Array:
         """`[L]`, `[S, L]` or `[S, A, L]` zeros. In a block, `alpha` has all L lanes."""
@@ -204,6 +204,32 @@ class BellmanOperator(NamedTuple):
         """The same for each state's best reward alone. Over the least leak, it bounds |V*|."""
         return jnp.abs(unfused(largest(self.rewards, 1))).max(0) + self.alpha * self.largest_bonus
 
+    def least_steps(self) -> Array:
+        """`[S, L]`: the least |reward| that a step from each state collects."""
+        return -largest(-jnp.abs(self.rewards), 1)
+
+    def smallest_reward(self) -> Array:
+        """The least |reward| that is not 0, or α if there is none."""
+        sizes = jnp.abs(self.rewards)
+        smallest = unfused(jnp.where(sizes > 0, sizes, jnp.inf)).min((0, 1))
+        return jnp.where(smallest < jnp.inf, smallest, self.alpha)
+
+    def last_states(self) -> Array:
+        """`[S, L]`: the states from which every action ends the episode."""
+        if self.exit_prob is None:
+            return jnp.zeros((len(self.rewards), 1), bool)
+        return largest(jnp.where(self.allowed, 1 - self.exit_prob, 0), 1) == 0
+
+    def prepared(self) -> "BellmanOperator":
+        """The same operator, with the rewards of single outcomes taken into those of the pairs."""
+        paid, expectation = self.expectation.prepared(self.kernel, self.discount)
+        rewards = self.rewards if paid is None else self.rewards + paid
+        return self._replace(rewards=rewards, expectation=expectation)
+
+    def centred(self, offset: Array, rest: Array, exact: Array | bool = True) -> Centred:
+        """`Centred.of`. Within refinement, the offset may not blur the smallest value."""
+        return Centred.of(offset, rest, exact, by_state=self.held is not None)
+
     def maximum(self, q: Array) -> Array:
         """The regularised maximum over actions: `[S, A, L]` to `[S, L]`."""
         return self.regulariser.value(q, self.pair_temperature, self.log_weights, 1)
@@ -216,22 +242,8 @@ class BellmanOperator(NamedTuple):
         return lax.cond(anywhere(self.alpha > 0), lambda: use(self.maximum), hard)
 
     def next_value(self, value: Array) -> Array:
-        """What each action's successor is worth: its expectation, or under risk its equivalent."""
-        if self.risk is None:
-            return self.kernel.expected_next_value(value)
-        return materialised(certainty_equivalent(self.kernel, value, self.risk, self.anchor))
-
-    def next_change(self, value: Array) -> Array:
-        """The same less the state's own value, with less rounding than that difference has."""
-        if self.risk is None:
-            return self.kernel.expected_change(value)
-        return certain_change(self.kernel, value, self.risk)
-
-    def chain_at(self, value: Centred, choice: Choice) -> tuple[Kernel, Choice]:
-        """The kernel and the weights that linearise a backup of this value, given its choice."""
-        if self.risk is None:
-            return self.kernel, choice
-        return tilted_chain(self.kernel, value.rest, self.risk, self.anchor, choice)
+        """`[S, A, L]`: what each action's successor is worth."""
+        return self.expectation.next_value(self.kernel, value)
 
     def advantage(self, value: Centred, may_be_constant: bool = False) -> Array:
         """Q − V, as `[S, A, L]`. γ itself is never rounded."""
@@ -302,19 +314,30 @@ class BellmanOperator(NamedTuple):
         """Q for `[S, L]` values, none of which costs another state any accuracy."""
         if self.terminal is not None:
             value = jnp.where(self.terminal, self.terminal_value, value)
-        lost = value == -jnp.inf
-        value = jnp.where(lost, 0, value)
+        lost, own = value == -jnp.inf, self.prepared()
+        value = own.expectation.without_lost(value, lost)
         common = common_part(value)
-        expected = self.next_value(value - common) + common
-        q = self.rewards + self.continuation * expected
-        return self.forbid_reaching(lost, q)
+        expected = own.next_value(value - common) + common
+        q = own.rewards + own.continuation * expected + own.through_empty_rows(value)
+        return own.forbid_reaching(lost, q)
+
+    def through_empty_rows(self, value: Array) -> Array | float:
+        """0, with the derivative of Q in the entries of the rows that are all 0.
+
+        Such a row ends the episode for certain. Both its entries and the chance of going on are 0,
+        so their product would have no derivative in either.
+        """
+        if self.exit_prob is None or not self.expectation.is_linear:
+            return 0.0
+        like = jax.eval_shape(lambda: self.kernel.expected_next_value(value))
+        return self.discount * _empty_rows(jnp.zeros(like.shape, like.dtype), self.kernel, value)
 
     def forbid_reaching(self, states: Array, q: Array) -> Array:
-        """`q`, with −inf for the actions that may lead to one of these `[S, L]` states."""
+        """`q`, with −inf for the actions that are worth it because these `[S, L]` states are."""
 
         def reaches(_: Array) -> Array:
-            chance = self.kernel.expected_next_value(states.astype(q.dtype))
-            return jnp.broadcast_to((chance > 0) & (self.continuation > 0), q.shape)
+            loses = self.expectation.loses(self.kernel, states.astype(q.dtype))
+            return jnp.broadcast_to(loses & (self.continuation > 0), q.shape)
 
         none = jnp.zeros(q.shape, bool)
         return jnp.where(
@@ -334,8 +357,27 @@ class BellmanOperator(NamedTuple):
 
 @jax.jit
 def _advantage(operator: BellmanOperator, value: Centred, expected: Array) -> Array:
+    if operator.held is not None:  # what follows a certain ending must not even round its value
+        expected = jnp.where(operator.leak < 1, expected, 0)
     lost = operator.leak * (expected + value.offset)
     return (expected - value.rest[:, None]) + (operator.rewards - lost)
+
+
+@jax.custom_jvp
+def _empty_rows(zeros: Array, kernel: Kernel, value: Array) -> Array:
+    return zeros
+
+
+def _empty_rows_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    zeros, kernel, value = primals
+    if not any(map(is_moving, jax.tree.leaves(tangents[1]))):
+        return zeros, zeros
+    empty = kernel.expected_next_value(jnp.ones_like(value[:, :1])) == 0
+    moved = tangent_of(lambda own: own.expected_next_value(value), kernel, tangents[1])
+    return zeros, jnp.where(empty, moved, 0)
+
+
+_empty_rows.defjvp(_empty_rows_jvp, symbolic_zeros=True)
 
 
 def _complement(discount: Array, one_minus_discount: Array) -> Array:

@@ -28,15 +28,15 @@ class Certificate(NamedTuple):
         return self.slack + self.rounding
 
 
-def certify(operator: BellmanOperator, backup: Backup) -> Certificate:
-    """The certificate of a backup, for lanes that leak."""
+def certify(operator: BellmanOperator, backup: Backup, shifts: Array | bool = True) -> Certificate:
+    """The certificate of a backup, for lanes that leak. It may shift TV in those with `shifts`."""
     value, leaks = backup.value, operator.leaks
     low, high = backup.residual.min(0), backup.residual.max(0)
     lower = jnp.minimum(low / leaks.least, low / leaks.most) - low
     upper = jnp.maximum(high / leaks.least, high / leaks.most) - high
     # V* − TV lies in [lower, upper]. Move to the middle, unless 0 is within rounding of them.
     blur = 2 * precision(low.dtype).roundoff * value.radius
-    shift = jnp.where((low <= blur) & (high >= -blur), 0.0, lower / 2 + upper / 2)
+    shift = jnp.where(shifts & ((low > blur) | (high < -blur)), lower / 2 + upper / 2, 0.0)
     largest = jnp.maximum(high, -low)
     scale = jnp.abs(value.offset + shift) + value.radius + largest
     rounding, noise = operator.rounding(value.radius, largest), operator.noise(value, largest)

@@ -17,24 +17,24 @@ from jax.custom_derivatives import zero_from_primal
 from softdp._backend.batching import batch_of
 from softdp._backend.kernels import total
 from softdp._core.arrays import lenient
-from softdp._core.derivatives import is_moving
+from softdp._core.derivatives import spoilt_tangent, tangent_of
 from softdp._core.precision import precision
+from softdp._expectations.mean import Expectation
+from softdp._linear.refinement import Accuracy
 from softdp._solvers import engine
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.task import Plan, Result, Settings
-from softdp._transitions.tilted import tilted_probs
 
 TOL_SHARE, LOOSEST = 0.1, 1e-7  # a `tol` loosens the relative error to this share of it, or to this
 
 
-def linear_accuracy(settings: Settings, sizes: Array) -> tuple[Array, Array]:
-    """How well to solve a system whose answer will meet `[..., S]` numbers of these sizes."""
+def linear_accuracy(settings: Settings, sizes: Array) -> Accuracy:
+    """How well to solve a system whose entries have about these `[..., S]` sizes, or none if 0."""
     aim, one = precision(sizes.dtype).aim, jnp.ones((1,) * (sizes.ndim - 1), sizes.dtype)
     if settings.tol is not None:
-        return jnp.maximum(aim, jnp.minimum(TOL_SHARE * settings.tol, LOOSEST)), one
-    assert settings.floors is not None
-    smallest = jnp.maximum(sizes.min(-1), settings.floors.smallest_reward)
-    return aim * one, lax.stop_gradient(jnp.maximum(sizes.max(-1) / smallest, 1))
+        return Accuracy(jnp.maximum(aim, jnp.minimum(TOL_SHARE * settings.tol, LOOSEST)), one)
+    smallest = jnp.where(sizes > 0, sizes, jnp.inf).min(-1)
+    return Accuracy(aim * one, lax.stop_gradient(jnp.maximum(sizes.max(-1) / smallest, 1)))
 
 
 def discounted_next_value(operator: BellmanOperator, value: Array) -> Array:
@@ -49,12 +49,17 @@ def invert(
     operator: BellmanOperator,
     policy: Array,
     rhs: Array,
-    accuracy: tuple[Array, Array],
+    accuracies: tuple[Accuracy, Accuracy],
     transposed: bool = False,
 ) -> Array:
-    """(I − γP_π)⁻¹ rhs or its transpose over a batch, differentiable in every argument."""
+    """(I − γP_π)⁻¹ rhs or its transpose over a batch, differentiable in every argument.
+
+    The accuracies are those of solves with the matrix, and with its transpose.
+    """
     rank = rhs.ndim - 1
-    rhs = jnp.broadcast_to(rhs, (*batch_of((operator, policy, rhs, accuracy), rank), rhs.shape[-1]))
+    rhs = jnp.broadcast_to(
+        rhs, (*batch_of((operator, policy, rhs, accuracies), rank), rhs.shape[-1])
+    )
 
     @lenient
     def system(x: Array) -> Array:
@@ -69,7 +74,9 @@ def invert(
         return jax.linearize(system, jnp.zeros_like(x))[1](x)
 
     def solver(flipped: bool) -> Callable:
-        return lambda _, b: engine.solve_linear(plan, operator, policy, b, accuracy, flipped)
+        return lambda _, b: engine.solve_linear(
+            plan, operator, policy, b, accuracies[flipped], flipped
+        )
 
     return lax.custom_linear_solve(matvec, rhs, solver(transposed), solver(not transposed))
 
@@ -80,15 +87,8 @@ def fixed_point(plan: Plan, operator: BellmanOperator, settings: Settings) -> Re
     return engine.solve(plan, operator, settings)
 
 
-def _tangent(function: Callable, primal: BellmanOperator, tangent: BellmanOperator) -> Array:
-    """The JVP of `function(primal)`, with no work spent on the leaves that do not move."""
-    leaves, tree = jax.tree.flatten(primal)
-    moving = {i: x for i, x in enumerate(jax.tree.leaves(tangent)) if is_moving(x)}
-
-    def of_moving(changed: dict[int, Array]) -> Array:
-        return function(jax.tree.unflatten(tree, [changed.get(i, x) for i, x in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+def _attaining_probs(operator: BellmanOperator, value: Array) -> Array:
+    return operator.prepared().expectation.attaining_probs(operator.kernel, value)
 
 
 @lenient
@@ -100,11 +100,10 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     policy = regulariser.policy(result.advantage, alpha, operator.log_weights, axis)
     live = jnp.asarray(True if operator.terminal is None else ~operator.terminal)
     linear = operator._replace(held=result.resting)
-    if operator.risk is not None:  # a small change in V then acts through the tilted rows
-        probs = operator.by_lane(lambda own, v: tilted_probs(own.kernel, v, own.risk), value)
-        linear = linear._replace(
-            kernel=dataclasses.replace(operator.kernel, probs=probs), risk=None
-        )  # type: ignore[type-var]
+    if not operator.expectation.is_linear:  # a small change in V acts through the rows that attain
+        probs = operator.by_lane(_attaining_probs, value)
+        kernel = dataclasses.replace(operator.kernel, probs=probs)  # type: ignore[type-var]
+        linear = linear._replace(kernel=kernel, expectation=Expectation())
 
     def bonus(own: BellmanOperator) -> Array:
         return own.batch_temperature()[..., 0] * regulariser.bonus(policy, own.log_weights, axis)
@@ -112,23 +111,24 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     def action_values(own: BellmanOperator) -> Array:
         return own._replace(terminal=None).by_lane(BellmanOperator.action_values, value)
 
-    q = _tangent(action_values, operator, tangents[0])
+    q = tangent_of(action_values, operator, tangents[0])
     # The greedy policy is a maximiser, so its own change does not move the backup.
     push = jnp.where(
-        live, (policy * q).sum(axis) + _tangent(bonus, operator, tangents[0]), q[..., 0]
+        live, (policy * q).sum(axis) + tangent_of(bonus, operator, tangents[0]), q[..., 0]
     )
     if result.resting is not None:  # what happens from there on has no derivative, and is left out
         push, live = jnp.where(result.resting, 0, push), live & ~result.resting
     sized = live & (result.gain is None)  # a bias has no size of its own
-    sizes = jnp.where(sized, jnp.abs(value), jnp.abs(value).max(-1, keepdims=True))
-    moved = jnp.where(
-        live, invert(plan, linear, policy, push, linear_accuracy(settings, sizes)), push
-    )
+    sizes = jnp.where(sized, jnp.maximum(jnp.abs(value), jnp.abs(operator.rewards).min(-1)), 0)
+    accuracy = linear_accuracy(settings, sizes)
+    moved = jnp.where(live, invert(plan, linear, policy, push, (accuracy, accuracy)), push)
     advantage, gain = q + discounted_next_value(linear, moved) - moved[..., None], None
     if result.gain is not None:  # the bias is known up to a constant, and its mean carries the gain
         gain = moved.mean(-1)
         advantage -= gain[..., None, None]
     advantage = jnp.where((result.advantage > -jnp.inf) & live[..., None], advantage, 0)
+    if result.resting is not None:
+        moved = spoilt_tangent(moved, result.value == jnp.inf)
     still = zero_from_primal(result, symbolic_zeros=True)
     return result, still._replace(value=moved, advantage=advantage, gain=gain)
 

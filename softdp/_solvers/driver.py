@@ -98,7 +98,7 @@ def run[Notes, Memory](
                 counts = jnp.where(running, jnp.minimum(step.backups, max_iter - iterations - 1), 0)
                 most = step.backups if isinstance(step.backups, int) else counts.max()
                 moved, iterations = _backed_up(operator, moved, counts, most), iterations + counts
-            moved = Centred.of(moved.offset, moved.rest, exact=~operator.leaks.uniform)
+            moved = operator.centred(moved.offset, moved.rest, exact=~operator.leaks.uniform)
             return select(running, moved, value), iterations, step.exactness, step.memory
 
         old = backup.value, state.iterations, exactness, memory

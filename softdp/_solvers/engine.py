@@ -19,8 +19,9 @@ from softdp._backend.profile import profile
 from softdp._core.arrays import Shape
 from softdp._core.loops import select, when
 from softdp._core.status import INVALID, RUNNING
+from softdp._expectations.mean import Expectation
 from softdp._linear.elimination import by_inverse
-from softdp._linear.refinement import Equations, solve_by_state
+from softdp._linear.refinement import Accuracy, Equations, solve_by_state
 from softdp._linear.system import Solvers
 from softdp._solvers import horizon
 from softdp._solvers.bellman import BellmanOperator
@@ -42,8 +43,8 @@ METHODS = ("auto", "value_iteration", "policy_iteration")
 
 def _stages(plan: Plan, operator: BellmanOperator) -> discounted.Stages:
     """The methods that a plan stands for."""
-    if operator.risk is not None and plan.method != "value_iteration":
-        *first, (last, _) = _stages(plan, operator._replace(risk=None))
+    if not operator.expectation.is_linear and plan.method != "value_iteration":
+        *first, (last, _) = _stages(plan, operator._replace(expectation=Expectation()))
         return [*first, (Guarded(last), None)]
     if plan.method == "value_iteration":
         return [(ValueIteration(), None)]
@@ -61,7 +62,7 @@ def _stages(plan: Plan, operator: BellmanOperator) -> discounted.Stages:
 def _solve_block(plan: Plan, operator: BellmanOperator, settings: Settings) -> Result:
     """Solve each lane under its criterion."""
     spent = 0 if settings.spent is None else settings.spent
-    settings = started(plan.solvers, operator, settings)
+    operator, settings = operator.prepared(), started(plan.solvers, operator, settings)
 
     def under(criterion: str, wanted: Array) -> Result:
         start = Result.unsolved(operator, jnp.where(wanted, RUNNING, INVALID), spent)
@@ -183,24 +184,21 @@ def solve_linear(
     operator: BellmanOperator,
     policy: Array,
     rhs: Array,
-    accuracy: tuple[Array, Array],
+    accuracy: Accuracy,
     transposed: bool,
 ) -> Array:
-    """`[..., S]` with (I − γP_π)x = rhs, or its transpose. A lane that fails its check is NaN.
-
-    `accuracy` is the relative error and the dynamic range of `solve_by_state`.
-    """
+    """`[..., S]` with (I − γP_π)x = rhs, or its transpose. A lane that fails its check is NaN."""
     averages = "average" in plan.criteria
 
     def solve_block(
-        solvers: Solvers, own: BellmanOperator, policy: Array, rhs: Array, accuracy: tuple
+        solvers: Solvers, own: BellmanOperator, policy: Array, rhs: Array, accuracy: Accuracy
     ) -> Array:
         leak = total(policy * own.leak, 1) + own.zeros(1)
         weights, rhs = policy * own.continuation + own.zeros(), rhs + own.zeros()
         if solvers.eliminates and not averages:
             return by_inverse(own.kernel, weights, leak, rhs, transposed)
         leaks = own.leaks if own.exit_prob is None else Leaks.between(leak.min(0), leak.max(0))
-        equations = Equations(weights, leak, leaks.uniform | averages, rhs, *accuracy)
+        equations = Equations(weights, leak, leaks.uniform | averages, rhs, accuracy)
         return solve_by_state(own.kernel, equations, solvers, transposed)
 
     @absorbs_vmap

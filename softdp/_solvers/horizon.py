@@ -15,7 +15,7 @@ from softdp._core.status import (
     first_that_holds,
 )
 from softdp._regularisers.maximiser import expectation
-from softdp._solvers.bellman import TYPICAL_ROUNDINGS, VALUE_ROUNDINGS, BellmanOperator
+from softdp._solvers.bellman import TYPICAL_ROUNDINGS, UNDERFLOWS, VALUE_ROUNDINGS, BellmanOperator
 from softdp._solvers.certificate import within
 from softdp._solvers.task import Result, Settings
 from softdp._solvers.values import Centred
@@ -35,6 +35,8 @@ def solve(
         first.leaks.most,
     )
     roundoff, actions = precision(zero.dtype).roundoff, first.rewards.shape[1]
+    tiny = jnp.finfo(zero.dtype).tiny
+    faintest = tiny / roundoff**2
     if later is not None and later.leaks.most is not None:
         most_leak = later.leaks.most.max(0)
 
@@ -47,18 +49,24 @@ def solve(
 
     def centred(offset: Array, rest: Array) -> Centred:
         """The offset is never larger than the smallest value, which it would otherwise blur."""
-        common = jnp.where(most_leak <= SLOW_LEAK, common_part(offset + rest), 0)
+        common = common_part(offset + rest)
+        common = jnp.where((most_leak <= SLOW_LEAK) & (jnp.abs(common) > faintest), common, 0)
         rest -= common - offset
         return Centred(common, rest, lax.stop_gradient(max_norm(rest)))
 
     def step(state: tuple[Centred, Array, Array], inputs: tuple) -> tuple[tuple, tuple]:
-        time, operator = inputs[0], first.at(inputs[1])
+        time, operator = inputs[0], first.at(inputs[1]).prepared()
         leaks = operator.leaks
         after, lost, error = state  # `lost` marks the values of −inf
-        expected = operator.next_value(after.rest)
+        lost_any = lost.any(0)
+        ahead = after.rest if final is None else operator.expectation.without_lost(after.rest, lost)
+        expected = operator.next_value(ahead)
         slow = expected + (operator.rewards - operator.leak * (expected + after.offset))
         fast = operator.rewards + operator.continuation * expected  # the offset is then 0
-        q = jnp.where(operator.leak <= SLOW_LEAK, slow, fast)
+        # Near underflow, the share that leaks would be lost, and there is no offset to keep.
+        faint = (after.offset == 0) & (jnp.abs(expected) < faintest)
+        q = jnp.where((operator.leak <= SLOW_LEAK) & ~faint, slow, fast)
+        q += operator.through_empty_rows(after.offset + after.rest)
         shown = q = q if final is None else operator.forbid_reaching(lost, q)
         now = None if policy is None else policy[jnp.minimum(time, len(policy) - 1)]
         if final is not None:
@@ -75,12 +83,20 @@ def solve(
 
         new = centred(after.offset, jnp.where(lost, 0, rest))
         moved = new.radius + jnp.abs(new.offset - after.offset) + leaks.most * after.magnitude()
-        error = (1 - leaks.least) * error + operator.rounding(after.radius, size)
+        # A row that may reach −inf can be worth less than every finite value.
+        radius = after.radius + (0 if operator.expectation.is_linear else size * lost_any)
+        error = (1 - leaks.least) * error + operator.rounding(radius, size)
         error = lax.stop_gradient(error + VALUE_ROUNDINGS * operator.roundoff * moved)
         sizes = jnp.abs(operator.rewards) + operator.continuation * jnp.abs(expected)
         tie = 2 * TYPICAL_ROUNDINGS * roundoff * (sizes + operator.leak * jnp.abs(after.offset))
         value = jnp.where(lost, -jnp.inf, new.offset + new.rest)
-        value, advantage = operator.finish(value, q - rest[:, None], tie)
+        advantage = q - rest[:, None]
+        # At α = 0, an action that is behind must not come to tie by underflow.
+        behind = (operator.pair_temperature == 0) & (
+            q < rest[:, None] * (1 - jnp.sign(rest[:, None]) * 4 * TYPICAL_ROUNDINGS * roundoff)
+        )
+        advantage -= jnp.where(behind & (advantage > -UNDERFLOWS * tiny), UNDERFLOWS * tiny, 0)
+        value, advantage = operator.finish(value, advantage, tie)
         bound = error + 2 * operator.roundoff * new.magnitude()
         return (new, lost, error), (value, advantage, after.offset + shown, bound)
 

@@ -28,7 +28,7 @@ def _axes_of_one_chain(plan: Plan, operator: BellmanOperator) -> Shape:
     rank, actions = operator.alpha.ndim, operator.rewards.shape[-1]
     if (
         actions > 1
-        or operator.risk is not None
+        or not operator.expectation.is_linear
         or plan.solvers.eliminates
         or not plan.solvers.callbacks
     ):

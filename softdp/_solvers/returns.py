@@ -21,7 +21,7 @@ from softdp._core.loops import when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, INVALID, MAX_ITER, PAUSED, first_that_holds
 from softdp._linear.elimination import by_inverse
-from softdp._linear.refinement import Equations, solve_by_state
+from softdp._linear.refinement import Accuracy, Equations, solve_by_state
 from softdp._linear.solve import NOISE
 from softdp._solvers import engine
 from softdp._solvers.bellman import BellmanOperator
@@ -82,12 +82,12 @@ def split_start_value(
     operator: BellmanOperator,
     settings: Settings,
     lanes: Lanes,
-    smallest_reward: Array,
     horizon: int | None,
 ) -> tuple[Array, Array]:
     """The return and the discounted entropy from the start, over a batch. A failed lane is NaN."""
     alpha, value = operator.alpha, lanes.start_value
-    unit = jnp.maximum(jnp.abs(operator.rewards.max(-1)).mean(-1), smallest_reward)
+    smallest = operator._replace(later=None).by_lane(BellmanOperator.smallest_reward)
+    unit = jnp.maximum(jnp.abs(operator.rewards.max(-1)).mean(-1), smallest)
     dominant = alpha * jnp.abs(lanes.mean_entropy) > DOMINANT_BONUS * unit
     sums_rewards = dominant & jnp.isfinite(value)
     error = precision(value.dtype).promise * jnp.abs(value)
@@ -213,7 +213,7 @@ def _solved(plan: Plan, operator: BellmanOperator, step: Step, accuracy: Array) 
         return by_inverse(operator.kernel, weights, leak, rhs, False)
     accuracy = jnp.fmax(accuracy, precision(rhs.dtype).aim)
     uniform = Leaks.between(leak.min(0), leak.max(0)).uniform
-    equations = Equations(weights, leak, uniform, rhs, accuracy, jnp.ones_like(accuracy))
+    equations = Equations(weights, leak, uniform, rhs, Accuracy(accuracy, jnp.ones_like(accuracy)))
     return solve_by_state(operator.kernel, equations, plan.solvers, False)
 
 

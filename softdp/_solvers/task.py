@@ -20,18 +20,10 @@ class Plan(NamedTuple):
     sweeps_first: bool = False
 
 
-class Floors(NamedTuple):
-    """What the rewards say about the least that a state's own scale can be."""
-
-    smallest_reward: Array  # that is not 0
-    least_step: Array  # every step collects at least this |reward|
-
-
 class Settings(NamedTuple):
     """What each lane asks of its solver. The shapes leave out the batch or lane axes."""
 
     valid: Array
-    floors: Floors | None  # where the default accuracy may apply
     tol: Array | None = None
     max_iter: Array | None = None
     warm_start: Array | None = None  # [S]; with a horizon, the final value
@@ -50,11 +42,16 @@ class Result(NamedTuple):
     iterations: Array
     status: Array
     gain: Array | None = None  # for the long-run average
-    resting: Array | None = None  # [S]: at γ = 1, the states in which nothing more is collected
+    # [S]: at γ = 1, the states in which nothing more is collected, or those of a loop that diverges
+    resting: Array | None = None
 
     def with_resting(self) -> "Result":
         """The same result of a block, in the form that γ = 1 needs."""
         return self._replace(resting=jnp.zeros(self.value.shape, bool))
+
+    def loop_state(self) -> Array | None:
+        """Over a batch at γ = 1, a state of the loop that made each lane diverge, if one did."""
+        return None if self.resting is None else self.resting.argmax(-1)
 
     @staticmethod
     def unsolved(operator: BellmanOperator, status: ArrayLike, spent: ArrayLike = 0) -> "Result":

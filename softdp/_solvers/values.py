@@ -7,6 +7,8 @@ from jax import Array
 
 from softdp._backend.kernels import unfused
 
+LARGEST_OFFSET = 2  # times the smallest |V|, which the offset then rounds by no more than that
+
 
 class Centred(NamedTuple):
     """V = offset + rest. Near γ = 1 the offset is huge, and would swallow the differences."""
@@ -16,13 +18,22 @@ class Centred(NamedTuple):
     radius: Array  # [L]: max|rest|
 
     @staticmethod
-    def of(offset: Array, rest: Array, exact: Array | bool = True) -> "Centred":
-        """Move the middle of `rest` into the offset. If `exact`, its rounding stays in `rest`."""
+    def of(
+        offset: Array, rest: Array, exact: Array | bool = True, by_state: bool = False
+    ) -> "Centred":
+        """Move the middle of `rest` into the offset. If `exact`, its rounding stays in `rest`.
+
+        With `by_state`, the offset stays so small that each value is rounded at its own size.
+        """
         rest = unfused(rest)
         low, high = rest.min(0), rest.max(0)
         middle = low / 2 + high / 2
-        moved = jnp.where(exact, (offset + middle) - offset, middle)
-        return Centred(offset + middle, rest - moved, jnp.maximum(high - moved, moved - low))
+        new = offset + middle
+        if by_state:
+            most = LARGEST_OFFSET * jnp.abs(jnp.clip(0, offset + low, offset + high))
+            new, exact = jnp.clip(new, -most, most), exact | (jnp.abs(new) > most)
+        moved = jnp.where(exact, new - offset, middle)
+        return Centred(new, rest - moved, jnp.maximum(high - moved, moved - low))
 
     def magnitude(self) -> Array:
         """max|V|."""

@@ -5,13 +5,12 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from softdp._api.options import Options, floors, lane_options, task
-from softdp._api.risk import with_plain_table
+from softdp._api.options import Options, lane_options, task
+from softdp._api.risk import as_solved
 from softdp._api.solve import solve_arrays
 from softdp._api.tune import mean_entropy
 from softdp._backend.batching import nbytes, raise_rank
@@ -19,7 +18,7 @@ from softdp._backend.profile import profile
 from softdp._core.arrays import to_device
 from softdp._core.memory import memory_limit, require_memory
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
-from softdp._model.results import Solution, report
+from softdp._model.results import NUMBERS, Solution, report
 from softdp._solvers.continuation.directions import FEWEST_LANES
 from softdp._solvers.returns import Lanes, split_start_value
 from softdp._solvers.task import Plan
@@ -65,7 +64,7 @@ def solve_chunk(
     places = list(np.ndindex(sizes[grid.rank :]))
     corner = [part.start for part in region[grid.rank :]]
     models = [grid.model(tuple(np.add(corner, place).tolist())) for place in places]
-    models = [with_plain_table(mdp) for mdp in models] if "risk" in grid.axes else models
+    models = [as_solved(mdp, "risk" in grid.axes) for mdp in models]
     solve = functools.partial(_solve_batch, grid, region[: grid.rank], tol, max_iter)
     if all(_layout(mdp) == _layout(models[0]) for mdp in models):
         return solve(models, sizes, chunk)
@@ -143,13 +142,9 @@ def _sharded(
 
 
 def _variables(fields: tuple[str, ...], mdp: MDP, options: Options) -> dict[str, Array]:
-    solution = report(solve_arrays("auto", arrays_of(mdp), options), ("value",), strict=True)
-    first = solution.value if mdp.horizon is None else solution.value[..., 0, :]
-    names = ("value", "error_bound", "iterations", "status", *(x for x in TABLES if x in fields))
+    solution = report(solve_arrays("auto", arrays_of(mdp), options), NUMBERS, strict=True)
+    names = (*NUMBERS, "error_bound", "iterations", "status", *(x for x in TABLES if x in fields))
     variables = {name: getattr(solution, name) for name in names} | {
-        "start_value": (
-            jnp.where((mdp.initial == 0) & (first == -jnp.inf), 0, first) * mdp.initial
-        ).sum(-1),
         "mean_entropy": mean_entropy(solution, (~mdp.terminal).astype(mdp.dtype)),
     }
     return variables | (_returns(mdp, options, solution, variables) if "returns" in fields else {})
@@ -163,7 +158,6 @@ def _returns(
     operator, settings = task(model, options)
     means = variables["start_value"], variables["mean_entropy"]
     lanes = Lanes(solution.policy, solution.entropy, initial, *means)
-    smallest = floors(model, operator.alpha).smallest_reward
     plan = Plan("auto", model.criteria)
-    parts = split_start_value(plan, operator, settings, lanes, smallest, model.horizon)
+    parts = split_start_value(plan, operator, settings, lanes, model.horizon)
     return dict(zip(RETURNS, parts, strict=True))

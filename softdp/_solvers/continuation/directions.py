@@ -19,7 +19,7 @@ class Direction(NamedTuple):
 
     axes: Shape
     size: int
-    field: str | None  # of the operator, by which the line is sorted; None keeps its order
+    field: str | None  # a path in the operator, by which the line is sorted; None keeps its order
 
 
 def directions_of(plan: Plan, operator: BellmanOperator, settings: Settings) -> list[Direction]:
@@ -39,12 +39,13 @@ def directions_of(plan: Plan, operator: BellmanOperator, settings: Settings) -> 
     started = varying(settings.warm_start)  # a lane's own start is better than a prediction
     kernels = varying(operator.kernel) - started
     models = varying(operator.rewards, operator.exit_prob, operator.log_weights) - started
+    models |= varying(operator.expectation) - varying(operator.expectation.parameter) - started
     alphas, discounts = varying(operator.alpha), varying(operator.discount)
-    risks = varying(operator.risk)
+    risks = varying(operator.expectation.parameter)
     others = (models | (alphas & discounts) | (risks & (alphas | discounts))) - kernels - started
     taken = started | kernels | others
     ordered = [along(alphas - taken, "alpha"), along(discounts - taken, "one_minus_discount")]
-    ordered.append(along(risks - taken, "risk"))
+    ordered.append(along(risks - taken, "expectation.parameter"))
     shared = ordered + [along({axis}) for axis in sorted(others)]
     everything = shared + [along({axis}) for axis in sorted(kernels)]
     one, lane_bytes = operator.one_kernel(), operator.lane_bytes()

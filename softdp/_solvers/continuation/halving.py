@@ -46,6 +46,7 @@ def _cold_start(group: Group[Fields], first: Fields, plan: Plan) -> tuple[Array,
     """
     operator, settings = first
     operator = operator._replace(kernel=group.kernel, alpha=operator.zeros(), state_alpha=None)
+    operator = operator.prepared()
     zero, cold, none = operator.zeros(), operator.zeros(1), jnp.zeros(1, np.int32)
     if settings.warm_start is not None or plan.solvers.eliminates or group.width == 1:
         return cold if settings.warm_start is None else settings.warm_start, none

@@ -5,6 +5,7 @@ The polynomial is in log α, in log(1 − γ), in θ, or else in the lane's inde
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -45,10 +46,10 @@ class Sweep:
                 index = np.indices(self.shape, dtype)[number].ravel()
                 coordinates.append(index[np.argsort(unsorted.ravel())])
                 continue
-            values = jnp.broadcast_to(getattr(group.fields[0], field), group.shape).ravel()
+            values = jnp.broadcast_to(attrgetter(field)(group.fields[0]), group.shape).ravel()
             line = np.moveaxis(unsorted, number, 0).reshape(size, -1)[:, 0]
             order = jnp.take(order, jnp.argsort(take(values, line)), number, mode="clip")
-            coordinates.append(values if field == "risk" else jnp.log(values))
+            coordinates.append(values if field == "expectation.parameter" else jnp.log(values))
         self.order = order.ravel()  # from places in the grid to lanes
         self.coordinates = materialised(jnp.stack(coordinates))
         self.first = group.block(self.order[:1])

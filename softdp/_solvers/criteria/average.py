@@ -38,7 +38,7 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, stages: 
     tol, zero, figures = settings.tol, operator.zeros(), precision(start.value.dtype)
     max_iter = DISCOUNTS * MOST_BACKUPS if settings.max_iter is None else settings.max_iter
     typical = jnp.median(jnp.abs(operator.rewards.max(1)), 0) + operator.alpha
-    typical = typical if settings.floors is None else typical + settings.floors.smallest_reward
+    typical += operator.smallest_reward()
 
     def body(state: tuple[Array, Result]) -> tuple[Array, Result]:
         number, last = state

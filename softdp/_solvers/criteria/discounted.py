@@ -20,12 +20,12 @@ from softdp._core.status import (
     first_that_holds,
 )
 from softdp._solvers import driver
-from softdp._solvers.bellman import TYPICAL_ROUNDINGS, BellmanOperator
+from softdp._solvers.bellman import TYPICAL_ROUNDINGS, UNDERFLOWS, BellmanOperator
 from softdp._solvers.certificate import Certificate, certify, within
 from softdp._solvers.driver import Method, State, Verdict
 from softdp._solvers.refinement import Scales, least_resolved, refine
 from softdp._solvers.task import Result, Settings
-from softdp._solvers.values import Centred
+from softdp._solvers.values import Backup, Centred
 from softdp._transitions.base import Choice
 
 PROGRESS = 0.7  # a residual must shrink by this factor to count as smaller, despite its noise
@@ -33,14 +33,14 @@ CORRECTION_SHARE = 0.2  # of the promise; a correction aims no further, since it
 PATIENCE = 2  # exact steps that may bring no progress at the level of rounding
 NEGLIGIBLE_SLACK = 1 / 8  # of the rounding term; where `tol` is out of reach, this is the goal
 PAUSE_SHARE = 4  # a pause forgets what a method learned, so it must come in this share of max_iter
-# The default `max_iter` is more than value iteration needs in any precision, up to a limit.
+# By default, a pass may take more backups than value iteration would need, up to a limit.
 BACKUPS_PER_LIFETIME, FEWEST_BACKUPS, MOST_BACKUPS = 200, 2000, 10**7
 
 type Stages = Sequence[tuple[Method, int | None]]  # methods in turn, each with its most backups
 
 
 def default_max_iter(leak: Array) -> Array:
-    """The limit on backups if the user sets none."""
+    """The limit on the backups of one pass, if the user sets none."""
     return (BACKUPS_PER_LIFETIME / leak).clip(FEWEST_BACKUPS, MOST_BACKUPS).astype(np.int32)
 
 
@@ -49,7 +49,8 @@ class Notes(NamedTuple):
 
     shift: Array
     bound: Array
-    tie: Array  # advantages closer than this may differ by error alone
+    noise: Array  # see `BellmanOperator.noise`
+    unsolved: Array  # the size of the residual, as far as it may hide a tie
     resolved: Array  # see `least_resolved`
     best: Array  # the size of the last residual that counted as progress
     idle: Array  # the exactness of all the steps since then
@@ -69,15 +70,18 @@ class Discounted:
 
     def judge(self, state: State[Notes], exactness: Array) -> tuple[Verdict, Notes]:
         operator, backup, old = self.operator, state.backup, state.notes
-        proof, leak = certify(operator, backup), operator.leaks.least
+        # A state that is soon left would take a shift that is meant for the long episodes.
+        shifts = True if self.scales is None else operator.leaks.uniform
+        proof, leak = certify(operator, backup, shifts), operator.leaks.least
         figures, first = precision(leak.dtype), old.best == jnp.inf
         noisy, progress = proof.size <= proof.floor, proof.size < PROGRESS * old.best
         idle = old.idle + (exactness if self.contracts else exactness * noisy)
         best, idle = select(progress, (proof.size, operator.zeros()), (old.best, idle))
         stalled = idle >= PATIENCE
         # No residual shows that a row's sum is off by a rounding, which acts at every step.
-        unseen = figures.roundoff * backup.value.radius / leak
-        resolved = least_resolved(proof.slack + unseen, backup.value.radius)
+        underflow = jnp.where(proof.scale > 0, UNDERFLOWS * jnp.finfo(leak.dtype).tiny, 0)
+        unseen = (figures.roundoff * backup.value.radius + underflow) / leak
+        resolved = least_resolved(proof.slack + unseen)
 
         if self.tol is None:
             goal, own = self._default_slack(state, proof)
@@ -113,13 +117,21 @@ class Discounted:
 
         # Ties also show as differences of the residual's size, once that is small.
         unsolved = jnp.minimum(proof.size, figures.aim * leak * proof.scale)
-        tie = 2 * (proof.noise + 2 * unsolved)  # two advantages, each off in two of its terms
-        notes = Notes(shift, proof.bound, tie, resolved, best, idle)
+        notes = Notes(shift, proof.bound, proof.noise, unsolved, resolved, best, idle)
 
         def equations() -> tuple[Choice, Array]:
-            return operator.linearise(backup, proof.noise), backup.residual
+            return operator.linearise(backup, self._noise(backup, proof.noise)), backup.residual
 
         return Verdict(status, equations, proof, goal), notes
+
+    def _noise(self, backup: Backup, largest: Array) -> Array:
+        """What rounding does to advantages. Without `tol`, it follows each state's own numbers."""
+        if self.scales is None:
+            return largest
+        value, residual = backup.value, jnp.abs(backup.residual)
+        sizes = jnp.abs(value.rest) + residual
+        sizes += self.operator.leaks.most * jnp.abs(value.offset + value.rest)
+        return TYPICAL_ROUNDINGS * precision(sizes.dtype).roundoff * sizes
 
     def _default_slack(self, state: State[Notes], proof: Certificate) -> tuple[Array, Array]:
         """The slack to aim for, and the least own scale of a state."""
@@ -127,14 +139,15 @@ class Discounted:
         share: Array | float = figures.aim
         if self.scales is not None:
             estimate = (value.offset + proof.shift) + (value.rest + state.backup.residual)
-            own = unfused(self.scales.own(estimate)).min(0)
+            exact = self.scales.settled | self.operator.last_states()
+            own = unfused(jnp.where(exact, jnp.inf, self.scales.own(estimate))).min(0)
             share = jnp.where(self.scales.corrects, CORRECTION_SHARE * figures.promise, share)
         return jnp.maximum(share * own, figures.finest * proof.scale), own
 
     def run(self, stages: Stages, value: Centred, iterations: Array, status: Array) -> State[Notes]:
         """Drive the methods in turn from `value`. Each resumes the lanes that the last one left."""
         zero = self.operator.zeros()
-        notes = Notes(zero, zero + jnp.inf, zero, zero, zero + jnp.inf, zero)
+        notes = Notes(zero, zero + jnp.inf, zero, zero, zero, zero + jnp.inf, zero)
         state = State.start(self.operator, value, notes, iterations, status)
         for method, most in stages:
             limit = self.max_iter if most is None else jnp.minimum(iterations + most, self.max_iter)
@@ -145,11 +158,15 @@ class Discounted:
     def result(self, state: State[Notes]) -> Result:
         """The certified value, and the advantages that go with it."""
         (value, _, residual), notes = state.backup, state.notes
-        advantage, tie = state.backup.advantage - residual[:, None], notes.tie
-        if self.scales is not None:  # a correction cannot undo the rounding of the rewards it got
-            roundoff = TYPICAL_ROUNDINGS * precision(tie.dtype).roundoff
-            tie = tie + roundoff * jnp.abs(self.scales.anchor)[:, None]
+        advantage = state.backup.advantage - residual[:, None]
         certified = (value.offset + notes.shift) + (value.rest + residual)
+        noise, unsolved = self._noise(state.backup, notes.noise), notes.unsolved
+        if self.scales is not None:  # a correction cannot undo the rounding of the rewards it got
+            figures, anchor = precision(noise.dtype), jnp.abs(self.scales.anchor)
+            noise = (noise + TYPICAL_ROUNDINGS * figures.roundoff * anchor / 2)[:, None]
+            aim = figures.aim * self.operator.leaks.least * self.scales.own(certified)
+            unsolved = jnp.minimum(unsolved, aim)[:, None]
+        tie = 2 * (noise + 2 * unsolved)  # two advantages, each off in two of its terms
         bound = jnp.where(jnp.isfinite(notes.bound), notes.bound, jnp.inf)
         finished = self.operator.finish(certified, advantage, tie)
         return Result(*finished, bound, state.iterations, state.status)
@@ -160,23 +177,30 @@ def solve(
 ) -> Result:
     """Solve the lanes of `start` that are `RUNNING`."""
     leak, zero = operator.leaks.least, operator.zeros()
-    max_iter = default_max_iter(leak) if settings.max_iter is None else settings.max_iter
 
     def solve_pass(
         own: BellmanOperator, scales: Scales | None, old: Result
     ) -> tuple[Result, Array]:
+        max_iter = settings.max_iter
+        max_iter = old.iterations + default_max_iter(leak) if max_iter is None else max_iter
         value = Centred(zero, operator.zeros(1), zero)
         if settings.warm_start is not None:  # for the first pass, within what the rewards allow
             reach = operator.largest_greedy_step() / leak
             reach = reach if scales is None else jnp.where(scales.corrects, 0, reach)
-            value = Centred.of(zero, jnp.clip(settings.warm_start, -reach, reach))
+            value = own.centred(zero, jnp.clip(settings.warm_start, -reach, reach))
         criterion = Discounted(
             own, settings.tol, max_iter, settings.tightening, scales, contracts, settings.stragglers
         )
         state = criterion.run(stages, value, old.iterations, old.status)
-        return criterion.result(state), state.notes.resolved
+        result = criterion.result(state)
+        # Where nothing follows, one backup from a value of about the right size is exact.
+        exact = last & (jnp.abs(state.backup.residual) <= jnp.abs(result.value))
+        return result, jnp.where(exact, 0, state.notes.resolved)
 
-    if settings.tol is not None or settings.floors is None:
+    last = operator.last_states()
+    if settings.tol is not None:
         return solve_pass(operator, None, start)[0]
-    floor = jnp.maximum(settings.floors.smallest_reward, settings.floors.least_step / leak)
-    return refine(operator, solve_pass, start, floor, max_iter)
+    # An error is the residual summed over an episode, and an own scale is |reward| summed so.
+    steps = operator.least_steps()
+    floor = jnp.where(last, 0, jnp.where(last, jnp.inf, steps).min(0) / leak)
+    return refine(operator, solve_pass, start, jnp.maximum(steps, floor), settings.max_iter)

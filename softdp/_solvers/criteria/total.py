@@ -94,7 +94,7 @@ class Total:
         eps, resting = 2 * precision(value.dtype).roundoff, self.rest - value
         own = residual_of(operator, old.policy, advantage, resting)
         gain = jnp.where(self.improves, jnp.maximum(best, resting) - own, 0)
-        error, scale = max_norm(own), centred.magnitude() + operator.alpha + self.floor
+        error, scale = max_norm(own), centred.magnitude() + self.floor
         margin, alpha = MARGIN * (eps * scale + error), operator.temperature
         sufficient = error + gain.max(0) <= self.enough
         # A soft policy follows its values continuously, once they are those of a policy.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.kernels import max_norm, total
+from softdp._backend.kernels import largest, max_norm, total
 from softdp._core.loops import select, when
 from softdp._core.precision import precision
 from softdp._core.status import (
@@ -32,7 +32,7 @@ from softdp._solvers.criteria.total import Notes, Total, greedy, residual_of, sa
 from softdp._solvers.driver import State
 from softdp._solvers.graph import Graph, best_action, by_component
 from softdp._solvers.methods.policy_iteration import PolicyIteration
-from softdp._solvers.refinement import Scales, least_resolved, refine
+from softdp._solvers.refinement import Scales, refine
 from softdp._solvers.task import Result, Settings
 from softdp._solvers.values import Centred
 
@@ -52,7 +52,8 @@ class Search(NamedTuple):
     solvers: Solvers
     rest: Array  # [S, L]: 0 where a state may rest, and otherwise −inf
     max_iter: Array
-    floor: Array  # no state's own scale is smaller
+    least: Array  # the largest |V*| is at least about this
+    bonus: Array  # see `Scales`
 
 
 class Bracket(NamedTuple):
@@ -115,7 +116,9 @@ def _bracketed(search: Search, start: State[Notes], proves: Array) -> Bracket:
             lambda x: _guessed(search._replace(operator=own, rest=rest), x, ~first),
             state,
         )
-        criterion = Total(own, search.graph, rest, sign >= 0, enough, first * search.floor)
+        criterion = Total(
+            own, search.graph, rest, sign >= 0, enough, first * search.least + search.bonus
+        )
         state = driver.run(own, criterion, PolicyIteration(search.solvers), state, search.max_iter)
 
         found = state.backup.value.offset + state.backup.value.rest
@@ -184,17 +187,25 @@ def _ceiling(search: Search) -> Array:
 
 def solve(operator: BellmanOperator, settings: Settings, start: Result, solvers: Solvers) -> Result:
     """Solve the lanes of `start` that are `RUNNING`."""
-    zero, tol, roundoff = operator.zeros(), settings.tol, precision(start.value.dtype).roundoff
+    zero, tol, figures = operator.zeros(), settings.tol, precision(start.value.dtype)
+    roundoff = figures.roundoff
     most = jnp.asarray(BACKUPS + BACKUPS_PER_STATE * len(start.value), np.int32)
-    max_iter = most if settings.max_iter is None else settings.max_iter
     structure = analyse(operator, Graph(operator, solvers), start.status == RUNNING)
     # A lost state may stop at any time. It is solved only to prove that none of its loops gains.
     may_rest, allowed = structure.internal.any(1) | structure.lost, operator.allowed
     operator = operator._replace(rewards=jnp.where(structure.usable, operator.rewards, -jnp.inf))
+    # A state is worth exactly 0 if it can do nothing but rest, and a lost one is worth −inf.
+    leaves = (operator.allowed & ~structure.internal).any(1)
+    known = structure.lost | ~by_component(structure.labels, leaves)
 
     def solve_pass(own: BellmanOperator, scales: Scales, old: Result) -> tuple[Result, Array]:
         rest = jnp.where(may_rest & ~scales.settled, 0, -jnp.inf).astype(zero.dtype)
-        search = Search(own, Graph(own, solvers), structure, solvers, rest, max_iter, scales.floor)
+        max_iter = old.iterations + most if settings.max_iter is None else settings.max_iter
+        step = max_norm(own.maximum(own.rewards + own.zeros()))  # if it is 0, so is every value
+        least = jnp.where(step > 0, step / 2, own.smallest_reward())
+        search = Search(
+            own, Graph(own, solvers), structure, solvers, rest, max_iter, least, scales.bonus
+        )
         policy = jnp.where(scales.settled[:, None], best_action(own.rewards), structure.policy)
         notes = Notes.start(policy.astype(zero.dtype), own.zeros(1))._replace(
             gaining=structure.unbounded
@@ -229,14 +240,20 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, solvers:
         taken = jnp.where(resting[:, None], structure.internal, policy > 0)
         ranked = jnp.where(taken, 0, jnp.minimum(advantage, -2 * jnp.finfo(zero.dtype).tiny))
         advantage = jnp.where(own.pair_temperature == 0, ranked, advantage)
-        resolved = least_resolved(zero, centred.magnitude())
+        resolved = (centred.magnitude() + least + scales.bonus) / figures.resolved_range
+        resolved, value = jnp.where(step > 0, resolved, 0), jnp.where(step > 0, value, 0)
+        unpaid = (
+            operator.last_states()
+            & (operator.temperature == 0)
+            & (largest(operator.rewards, 1) == 0)
+        )
+        resolved, value = jnp.where(known | unpaid, 0, resolved), jnp.where(unpaid, 0, value)
         if tol is not None:  # a bracket settles every state
             resolved = jnp.where(unproved | scales.corrects, resolved, 0)
         value = jnp.where(gaining, jnp.inf, value)
         return Result(value, advantage, bound, state.iterations, status, resting=resting), resolved
 
-    assert settings.floors is not None
-    result = refine(operator, solve_pass, start, settings.floors.smallest_reward, max_iter, True)
+    result = refine(operator, solve_pass, start, operator.least_steps(), settings.max_iter, True)
     lost = structure.lost & (result.value < jnp.inf)
     status = result.status
     if tol is not None:

@@ -47,13 +47,17 @@ class Guarded:
 
     def step(self, operator: BellmanOperator, state: State, verdict: Verdict, last: Memory) -> Step:
         value, proof = state.backup.value, verdict.certificate
-        assert proof is not None and operator.risk is not None
+        assert proof is not None and operator.expectation.parameter is not None
         step = self.method.step(operator, state, verdict, last.own)
         # After a retreat, `misses` is −1, and its outcome counts as the best whatever its size.
         better = (proof.size < last.best.size) | (last.misses < 0)
         best = select(better, Best(value.offset, value.rest, proof.size), last.best)
         misses = jnp.where(better, 0, last.misses + 1)
-        retreat = (misses >= self.patience) & (operator.risk > 0) & (proof.size > proof.floor)
+        retreat = (
+            (misses >= self.patience)
+            & (operator.expectation.parameter > 0)
+            & (proof.size > proof.floor)
+        )
         level = best.offset - value.offset
         back = (best.rest - value.rest) + jnp.where(operator.leaks.uniform, 0, level)
         own = step.change, step.level, step.exactness

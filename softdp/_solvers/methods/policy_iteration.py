@@ -18,7 +18,7 @@ def newton_system(
 ) -> tuple[System, Array]:
     """The system of a Newton step, and its `[S, L]` right-hand side."""
     choice, rhs = verdict.equations()
-    kernel, choice = operator.chain_at(state.backup.value, choice)
+    kernel, choice = operator.expectation.chain(operator.kernel, state.backup.value.rest, choice)
     return System(kernel, choice, operator.leaks.uniform, solvers, transposed=False), rhs
 
 
