@@ -13,6 +13,7 @@ from softdp._api.options import Alpha, Options, lane_options, policy_options, ta
 from softdp._api.steps import blank_terminal
 from softdp._backend.kernels import total
 from softdp._core.arrays import AnyArray, concrete, is_traced, lenient
+from softdp._core.checks import row_tolerance
 from softdp._core.derivatives import spoil
 from softdp._core.precision import precision
 from softdp._core.records import record
@@ -233,7 +234,15 @@ def under_policy(
     if table is not None:  # a mixed row has the terms of all its actions, but at most S
         states, actions = policy.shape[-2:]
         roundings += jnp.minimum((actions - 1) * (roundings + 2), states)
+    prior_error = None
+    if log_weights is not None and "total" in model.criteria:
+        bonus = operator.regulariser.bonus(policy, log_weights, axis)
+        unpaid = expectation(policy, operator.rewards, axis) == 0
+        prior_error = jnp.where(
+            unpaid & (jnp.abs(bonus) <= row_tolerance(policy.shape[-1])), rewards, 0
+        )
     one_action = operator._replace(
+        prior_error=prior_error,
         kernel=table or Mixture(operator.kernel, weights),
         rewards=rewards[..., None],
         exit_prob=exits,

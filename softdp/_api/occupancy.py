@@ -1,18 +1,22 @@
 """`occupancy` says how often a given policy takes each action in each state."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
+from softdp._api.evaluate import evaluate
 from softdp._api.options import Options, policy_options, task
 from softdp._api.steps import blank_terminal
 from softdp._backend.batching import batch_of
-from softdp._core.arrays import concrete, lenient
+from softdp._core.arrays import AnyArray, concrete, lenient
 from softdp._core.derivatives import spoil
 from softdp._core.status import ConvergenceError
 from softdp._model.arrays import ModelArrays
-from softdp._model.mdp import MDP, arrays_of
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._regularisers.maximiser import expectation
 from softdp._solvers.derivative import discounted_next_value, invert, linear_accuracy
 from softdp._solvers.task import Plan
@@ -46,11 +50,22 @@ def occupancy(mdp: MDP, policy: ArrayLike) -> Array:
     policy, options = policy_options(mdp, policy, 0.0)
     visits, failed = occupancy_arrays(arrays_of(mdp), mdp.initial, policy, options)
     if (known := concrete(failed)) is not None and known.any():
-        raise ConvergenceError(
-            "the occupancy could not be computed: the model is invalid, the episode may never "
-            f"end under this policy at discount 1, or it lasts too long for {mdp.dtype}"
-        )
+        raise ConvergenceError(f"the occupancy could not be computed: {_cause(mdp, policy, known)}")
     return visits
+
+
+def _cause(mdp: MDP, policy: AnyArray, failed: np.ndarray) -> str:
+    model, policy = lax.stop_gradient((arrays_of(mdp), policy))
+    if not np.all(np.asarray(concrete(model.valid))):
+        return "the model has invalid values. Build it outside jit and vmap to see which"
+    rewards = jnp.where(model.rewards > -jnp.inf, -1, model.rewards)
+    steps = dataclasses.replace(
+        model, rewards=blank_terminal(rewards, model.terminal), terminal_value=None
+    )
+    lengths = evaluate(from_model_arrays(steps, (None, None)), policy, strict=False).start_value
+    if (failed & np.isinf(lengths)).any():
+        return "this policy may never end the episode, and the discount is 1"
+    return f"episodes last too long for {mdp.dtype}" + ". Use float64" * (mdp.dtype == np.float32)
 
 
 @jax.jit

@@ -41,8 +41,9 @@ def checked_risk(checks: Checks, mdp: MDP, risk: ArrayLike) -> AnyArray | None:
     if isinstance(model.outcomes, Averaged):
         raise ValueError(
             "risk needs the reward of each outcome, and this model has only their means: the "
-            "outcomes were too many to keep, or its transitions were replaced. If the means are "
-            "what a step pays, say so with mdp.replace(rewards=mdp.rewards)."
+            "outcomes were too many to keep (see max_table_bytes in from_events), or its "
+            "transitions were replaced. If the means are what a step pays, "
+            "say so with mdp.replace(rewards=mdp.rewards)."
         )
     if model.state_discount is not None:
         raise ValueError("risk cannot be combined with a PerState discount")
@@ -154,10 +155,10 @@ def with_table_errors(
             model.outcomes.probs > 0, jnp.abs(model.outcomes.rewards), 0
         ).max(-1)
     gap = jnp.where(used, sign * (value[..., None] + advantage) - worst, 0)
-    log_share = math.log(states * jnp.finfo(value.dtype).tiny) + jnp.abs(risk) * gap / discount
-    counts = (False if model.underflow is None else model.underflow[..., None, None]) & (
-        log_share > math.log(figures.roundoff)
-    )
+    narrow = model.roundoff[..., None, None] >= precision(np.dtype(np.float32)).roundoff
+    log_tiny = jnp.where(narrow, *(math.log(np.finfo(x).tiny) for x in (np.float32, value.dtype)))
+    log_share = math.log(states) + log_tiny + jnp.abs(risk) * gap / discount
+    counts = model.underflow[..., None, None] & (log_share > math.log(figures.roundoff))
     lost = jnp.where(
         counts, jnp.minimum(gap, jax.nn.softplus(log_share) * discount / jnp.abs(risk)), 0
     )

@@ -107,7 +107,8 @@ def successor_features(
         f"the result, for {features.shape[-1]:,} features of {mdp.num_states:,} states,",
         "Pass fewer features at a time.",
     )
-    return report(_successors(model, policy, features, options), ("value", "q"), strict)
+    result = _successors(model, policy, features, options)
+    return report(result, ("value", "q"), strict, model, tol is not None)
 
 
 def _checked(checks: Checks, mdp: MDP, features: ArrayLike) -> AnyArray:
@@ -156,4 +157,10 @@ def _successors(
     # A feature that only missed `tol` must not hide one that has no answer.
     failed = jnp.where(result.status == PRECISION_LIMIT, CONVERGED, result.status).max(0)
     status = jnp.where(failed == CONVERGED, result.status.max(0), failed)
-    return SuccessorFeatures(result.error_bound.max(0), result.iterations.max(0), status, value, q)
+    looping = (
+        None
+        if result.resting is None
+        else (result.resting & (result.value == jnp.inf)).any(0).argmax(-1)
+    )
+    certified = result.error_bound.max(0), result.iterations.max(0), status
+    return SuccessorFeatures(*certified, value, q, _loop_state=looping)

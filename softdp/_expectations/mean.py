@@ -17,6 +17,7 @@ class Expectation:
     """Σ P V. A subclass must also be monotone, and commute with adding a constant to V."""
 
     is_linear: ClassVar[bool] = True
+    takes_differences: ClassVar[bool] = False
 
     @property
     def parameter(self) -> Array | None:
@@ -62,3 +63,14 @@ class Expectation:
     def loses(self, kernel: Kernel, lost: Array) -> Array:
         """Which rows are worth −inf, given that the states marked with a 1 are."""
         return kernel.expected_next_value(lost) > 0
+
+
+@record
+class MeanOfChanges(Expectation):
+    """The same mean, for which a backup takes each V(s') − V(s) first.
+
+    That is slower, but rounds nothing where V is flat. At γ = 1 a policy may stay in such a region
+    for so long that any rounding there would add up to more than the values.
+    """
+
+    takes_differences: ClassVar[bool] = True

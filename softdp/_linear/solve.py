@@ -39,7 +39,8 @@ def solve(
 ) -> Checked:
     """Solve for `rhs[S, L]`, to a relative error of `accuracy` or to the level of rounding.
 
-    A residual below `enough` passes too.
+    A residual below `enough` passes too. Without that, the caller must tell a singular system from
+    one that is nearly so, as refinement does.
 
     `leak` is the least row sum of I − G in each lane. Where a deflated lane has none, the system is
     that of the long-run average: (I − G)x + mean(x) = rhs.
@@ -66,10 +67,9 @@ def solve(
         target = jnp.maximum(accuracy * leak * length, noise * (length + given))
         target = target if enough is None else jnp.maximum(target, enough)
         stalled = finished & (size > last / 2)
-        # Where nothing leaks the system may be singular, and a huge x then excuses any residual.
-        plausible = (leak > 0) | (size <= given / STALLED)
-        plausible = plausible if enough is None else plausible | (size <= enough)
-        passed = (size <= jnp.where(stalled, STALLED, 1) * target) & plausible & wanted
+        passed = (size <= jnp.where(stalled, STALLED, 1) * target) & wanted
+        if enough is not None:  # if the system is singular, a huge x excuses any residual
+            passed &= (leak > 0) | (size <= jnp.maximum(given / STALLED, enough))
         active &= (size > target) & ~stalled & (effort.spent < most)
         goal = jnp.minimum(jnp.maximum(target, accuracy * leak * given) / size / 2, LOOSEST_GOAL)
         change, _, finished, effort = when(

@@ -194,7 +194,10 @@ def _divergence(result: Certified, index: tuple[int, ...], model: ModelArrays | 
             ", or that earns entropy without limit, as a free loop with a choice does at any α > 0"
         )
     remedy = "Use a discount below 1, or give the loop a cost"
-    if model.exit_prob is None:
+    if not isinstance(result, Greedy):
+        cause += ", and this policy never ends the episode from there"
+        remedy = "Use a discount below 1, a horizon, or a policy that ends"
+    elif model.exit_prob is None:
         remedy = "This model never ends: use a discount below 1, or softdp.solve_average"
     state = (
         value.argmax()

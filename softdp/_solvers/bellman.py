@@ -53,6 +53,9 @@ class BellmanOperator(NamedTuple):
     fixed_error: Array  # and by this much more
     held: Array | None = None  # [S]: states in which the episode ends too; see `refinement`
     state_alpha: Array | None = None  # [S or 1]
+    prior_error: Array | None = (
+        None  # [S]: of a given policy's reward, what a prior's rounding adds
+    )
     expectation: Expectation = Expectation()  # unless it is linear, `exit_prob` is 0 or 1
     later: "BellmanOperator | None" = (
         None  # the leaves that change with time, which is their first axis
@@ -247,6 +250,10 @@ class BellmanOperator(NamedTuple):
 
     def advantage(self, value: Centred, may_be_constant: bool = False) -> Array:
         """Q − V, as `[S, A, L]`. γ itself is never rounded."""
+        if self.expectation.takes_differences:
+            leaked = self.leak * (value.offset + value.rest)[:, None]
+            change = self.kernel.expected_change(value.rest)
+            return self.continuation * change + (self.rewards - leaked)
         lanes, expect = len(self.alpha), self.next_value
         dear = self.kernel.cost(lanes) > profile().skipped_pair * self.rewards[..., 0].size
         if (

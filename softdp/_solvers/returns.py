@@ -17,6 +17,7 @@ from softdp._backend.kernels import (
     total,
     unfused,
 )
+from softdp._core.checks import row_tolerance
 from softdp._core.loops import when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, INVALID, MAX_ITER, PAUSED, first_that_holds
@@ -223,6 +224,8 @@ def _without_traps(graph: Graph, step: Step) -> tuple[Step, Any]:
     That is nothing if it comes to rest, and else an infinity, or NaN if both signs are possible.
     """
     quiet = QUIET_ROUNDINGS * precision(step.leak.dtype).roundoff
+    if graph.operator.log_weights is not None:  # a prior may miss a sum of 1 by this much
+        quiet += row_tolerance(step.weights.shape[1])
     taken = (step.weights > 0) & (graph.operator.one_minus_discount == 0)
 
     def reaching(targets: Array) -> Array:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from softdp._backend.kernels import materialised, max_norm, total
 from softdp._core.loops import anywhere, select, when
 from softdp._core.precision import precision
-from softdp._core.status import CONVERGED, DIVERGED, MAX_ITER, RUNNING, first_that_holds
+from softdp._core.status import CONVERGED, DIVERGED, PRECISION_LIMIT, RUNNING, first_that_holds
 from softdp._regularisers.maximiser import expectation
 from softdp._solvers.bellman import BellmanOperator
 from softdp._solvers.driver import State, Verdict
@@ -100,17 +100,18 @@ class Total:
         # A soft policy follows its values continuously, once they are those of a policy.
         follows = (alpha > margin) & (total(old.policy, 1) > 0) & (error <= eps**0.5 * scale)
         switch = running & self.improves & ~sufficient & ((gain > margin) | follows)
+        gains = jnp.maximum(gain, alpha) > CLEAR_GAIN * margin
+        gains = switch & (gains | (gain + margin > RUNAWAY * operator.largest_step()))
 
         def improved(state: tuple[Array, Array]) -> tuple[Array, Array]:
             new = jnp.where(switch[:, None], greedy(operator, advantage, resting > best), state[0])
-            return safely(self.graph, new, state[0])
+            safe, ends = safely(self.graph, new, state[0])
+            return jnp.where((~ends & gains).any(0), new, safe), ends
 
         # A switch that closes a loop proves that the loop gains, unless the gain is rounding.
         # A soft policy gives up its exits for nothing less.
         policy, ends = when(switch, improved, (old.policy, jnp.ones_like(switch)))
-        gains = jnp.maximum(gain, alpha) > CLEAR_GAIN * margin
-        gains |= gain + margin > RUNAWAY * operator.largest_step()
-        gaining = switch & ~ends & gains
+        gaining = ~ends & (~ends & gains).any(0)
         left = jnp.where(ends, gain, 0).max(0)
         flat = (2 * left <= MARGIN * margin) & (error <= 2 * operator.rounding(scale, error))
         calm = max_norm(value - old.value) <= CALM * scale
@@ -121,7 +122,7 @@ class Total:
         status = first_that_holds(
             (gaining.any(0) | ~jnp.isfinite(scale), DIVERGED),
             (sufficient | (settled & old.settled), CONVERGED),  # the step between polishes V
-            (doubts > MOST_DOUBTS, MAX_ITER),
+            (doubts > MOST_DOUBTS, PRECISION_LIMIT),
             otherwise=RUNNING,
         )
 
