@@ -2,8 +2,6 @@
 
 __lazy_modules__ = ["scipy"]
 
-from scipy import sparse
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +9,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from softdp._build.assembly import Matrix, SciPyMatrix, assemble, is_sparse
-from softdp._core.arrays import is_traced
-from softdp._core.arrays import AnyArray, as_array, float_type, namespace
+from softdp._build.outcomes import differ_by_group, padded, with_entry_rewards, with_outcomes
+from softdp._core.arrays import AnyArray, as_array, float_type, is_traced, lenient, namespace
 from softdp._core.checks import Checks
 from softdp._core.integers import wide_integers
+from softdp._core.markers import PerStep
 from softdp._core.memory import require_memory
-from softdp._model.mdp import MDP
+from softdp._model.mdp import MDP, arrays_of
+from softdp._model.outcomes import Kept, differ, fits, with_ending
+from softdp._transitions.dense import Dense
+from softdp._transitions.outcomes import Averaged, Outcomes
+
+type Ending = tuple[AnyArray, AnyArray] | None  # its `[..., S, A]` chance and `[S, A]` reward
 
 PAIR_BYTES = 32  # even an unlisted pair has a reward, a row and the copies made to check them
 
@@ -45,7 +50,8 @@ def from_arrays(
             the axes of `P`, or for each transition, shaped like `P`. With `"pairs"`, they are
             `[N]` or `[N, S]`. The reward of a transition with probability 0 is ignored. An ending
             by `exit_prob` has no successor, so it pays a reward that is given for each transition
-            only if that is the same for every successor. Otherwise it pays nothing.
+            only if that is the same for every successor. Otherwise it pays nothing. `risk` sees
+            the reward of each transition.
         discount: `[...]`, in [0, 1].
         layout: With `"sas"`, `P` is `[S, A, S]` or a SciPy sparse `[S·A, S]`. With `"ass"`, it is
             `[A, S, S]`, a list of A dense or sparse matrices, or a sparse `[A·S, S]`. With
@@ -98,7 +104,9 @@ def _from_layout(P: Matrix, R: Matrix, discount: ArrayLike, layout: str, options
     elif R.shape == P.shape or (
         (R.ndim == 3 or is_sparse(R)) and math.prod(R.shape) == math.prod(P.shape)
     ):
-        rewards = _expected_rewards(rows, _as_rows("R", R, layout), options).reshape(pairs)
+        R = _as_rows("R", R, layout)
+        mdp = assemble(rows, _expected_rewards(rows, R, options).reshape(pairs), discount, options)
+        return _with_each_reward(mdp, rows, R, np.arange(rows.shape[0]), options.get("exit_prob"))
     else:
         raise ValueError(
             f"R must have shape {pairs[:1]} (per state), {pairs} (per pair) or that of P, "
@@ -153,13 +161,86 @@ def _expected_rewards(rows: Matrix, rewards: Matrix, options: dict) -> AnyArray:
         paid = np.where(entries.data > 0, np.ravel(rewards[entries.row, entries.col]), 0)
         expected = np.bincount(entries.row, entries.data * paid, rows.shape[0])
     else:
-        expected = (rows * namespace(rows, rewards).where(rows > 0, rewards, 0)).sum(-1)
+        xp = namespace(rows, rewards)
+        # A derivative can make a step possible, and its reward then counts.
+        counted = (rows > 0) | xp.isfinite(rewards) if is_traced(rows) else rows > 0
+        rows = rows.astype(np.float32) if rows.dtype.name.endswith("float16") else rows
+        expected = (rows * xp.where(counted, rewards, 0)).sum(-1)
     if options.get("exit_prob") is None:
         return expected
+    return _common_rewards(rewards, expected)
+
+
+def _common_rewards(rewards: Matrix, otherwise: AnyArray) -> AnyArray:
+    """The `[N]` rewards of those rows of an `[N, S]` matrix whose entries are all the same."""
     low, high = (
         x.toarray().ravel() if is_sparse(x) else x for x in (rewards.min(1), rewards.max(1))
     )
-    return namespace(expected, low).where(low == high, low, expected)
+    return namespace(otherwise, low).where(low == high, low, otherwise)
+
+
+@lenient
+def _with_each_reward(
+    mdp: MDP, rows: Matrix, rewards: Matrix, pair: np.ndarray, exit_prob: ArrayLike | PerStep | None
+) -> MDP:
+    """The model with the outcomes in the `[N, S]` matrices of these `[N]` pairs."""
+    model, shape = arrays_of(mdp), (mdp.num_states, mdp.num_actions)
+    size, ending = math.prod(shape), None
+    if exit_prob is not None:
+        exits = np.ones(()) if isinstance(exit_prob, PerStep) else as_array("exit_prob", exit_prob)
+        last = _common_rewards(rewards, np.zeros(len(pair)))
+        last = _placed(last, pair, size, 0, last.dtype).reshape(shape)
+        ending = exits[..., None, :, :] if model.timed and exits.ndim > 2 else exits, last
+    if not is_traced(rows, rewards) and not isinstance(model.kernel, Dense):
+        table = _sparse_outcomes(rows, rewards, pair, shape, ending)
+    elif isinstance(model.kernel, Dense) or fits(size * shape[0], math.prod(rows.shape)):
+        table = _dense_outcomes(rows, rewards, pair, shape, ending)
+    else:
+        table = Averaged()
+    if isinstance(exit_prob, PerStep):  # the rows may sum to 1, and then no ending has a reward
+        return with_outcomes(mdp, table and Averaged())
+    if isinstance(table, Outcomes) and isinstance(model.kernel, Dense) and ending is None:
+        return with_entry_rewards(mdp, table.rewards)
+    return with_outcomes(mdp, table)
+
+
+def _dense_outcomes(
+    rows: Matrix, rewards: Matrix, pair: np.ndarray, shape: tuple[int, int], ending: Ending
+) -> Kept:
+    """An outcome for each successor, so that a derivative reaches those of probability 0."""
+    size = math.prod(shape)
+
+    def in_full(x: Matrix) -> AnyArray:
+        x = x.toarray() if is_sparse(x) else x
+        in_order = np.array_equal(pair, np.arange(size))
+        return (x if in_order else _placed(x, pair, size, 0, x.dtype)).reshape(*shape, -1)
+
+    table = Outcomes(None, in_full(rows), in_full(rewards))
+    table = table if ending is None else with_ending(table, *ending)
+    return table if differ(table.probs, table.rewards) else None
+
+
+def _sparse_outcomes(
+    rows: Matrix, rewards: Matrix, pair: np.ndarray, shape: tuple[int, int], ending: Ending
+) -> Kept:
+    """An outcome for each possible successor."""
+    given = 0 if is_sparse(rows) else rows.size
+    if is_sparse(rows):
+        row, successor, prob = sparse.find(rows)
+    else:
+        row, successor = np.nonzero(rows := np.asarray(rows))
+        prob = rows[row, successor]
+    pair, paid = pair[row], np.ravel(rewards[row, successor]) if len(row) else prob
+    varied = differ_by_group(pair, paid)
+    if ending is not None and not varied:
+        exits, last = ending
+        other = np.isfinite(paid) & (paid != np.ravel(last)[pair])
+        unlike = np.bincount(pair[other], minlength=last.size).reshape(shape) > 0
+        varied = (unlike & (is_traced(exits) or exits > 0)).any()
+    if not varied:
+        return None
+    table = padded(shape, pair, successor, prob, paid, given=given)
+    return table if ending is None or isinstance(table, Averaged) else with_ending(table, *ending)
 
 
 def _from_pairs(
@@ -187,9 +268,10 @@ def _from_pairs(
     repeated = np.ones(len(pair), bool)
     repeated[np.unique(pair, return_index=True)[1]] = False
     checks.refuse("actions", repeated, actions, "is {}, which this state already lists")
+    each = None
     if R.shape == P.shape:
-        R = sparse.csr_array(R) if is_sparse(R) else R
-        R = _expected_rewards(P if is_traced(P) else sparse.csr_array(P), R, options)
+        each = sparse.csr_array(R) if is_sparse(R) else R
+        R = _expected_rewards(P if is_traced(P) else sparse.csr_array(P), each, options)
     if R.shape != pair.shape:
         raise ValueError(f"R must have shape {pair.shape} or that of P, got {R.shape}")
     require_memory(
@@ -202,7 +284,8 @@ def _from_pairs(
         entries = sparse.coo_array(P)
         places = pair[entries.row], entries.col
         rows = sparse.csr_array((entries.data, places), (size * width, size))
-    return assemble(rows, rewards.reshape(size, width), discount, options)
+    mdp = assemble(rows, rewards.reshape(size, width), discount, options)
+    return mdp if each is None else _with_each_reward(mdp, P, each, pair, options.get("exit_prob"))
 
 
 def _placed(x: AnyArray, places: np.ndarray, size: int, fill: float, dtype: np.dtype) -> AnyArray:

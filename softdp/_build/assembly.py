@@ -5,15 +5,15 @@ This is the only place where concrete input is compressed.
 
 __lazy_modules__ = ["scipy"]
 
-from scipy import sparse
-
 import math
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
+from softdp._build.outcomes import from_list, with_outcomes
 from softdp._core.arrays import AnyArray
 from softdp._core.checks import BadValue, Checks, subscript
 from softdp._model.mdp import MDP
@@ -51,6 +51,25 @@ def from_outcomes(
     A pair without outcomes is forbidden. A state without any, or whose every outcome ends the
     episode with no reward, is terminal.
     """
+    mdp = from_mean_outcomes(
+        shape, state, action, successor, prob, reward, done, discount, **options
+    )
+    pair, successor = state * shape[1] + action, np.where(done, shape[0], successor)
+    return with_outcomes(mdp, from_list(shape, pair, successor, prob, reward))
+
+
+def from_mean_outcomes(
+    shape: tuple[int, int],
+    state: np.ndarray,
+    action: np.ndarray,
+    successor: np.ndarray,
+    prob: np.ndarray,
+    reward: np.ndarray,
+    done: np.ndarray,
+    discount: ArrayLike,
+    **options: Any,
+) -> MDP:
+    """The same as `from_outcomes`, but every outcome pays the mean reward of its pair."""
     checks, done, prob = Checks(), done.astype(bool), prob.astype(float)
     checks.within("probability", prob, 0, np.finfo(float).max, "finite and >= 0", 0)
     outside = ~done & ((successor < 0) | (successor >= shape[0]))

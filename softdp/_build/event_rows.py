@@ -2,19 +2,18 @@
 
 __lazy_modules__ = ["scipy"]
 
-from scipy import sparse
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from softdp._backend.kernels import materialised, take, unfused
 from softdp._build.assembly import SciPyMatrix
@@ -146,13 +145,13 @@ class Events:
         """States at a time."""
         return min(self.states, max(1, CHUNK // (self.actions * self.events)))
 
-    def _chunks(self) -> np.ndarray:
+    def chunks(self) -> np.ndarray:
         """`[N, chunk]` states, the last one repeated to fill the last chunk."""
         count = -(-self.states // self.chunk) * self.chunk
         return np.minimum(np.arange(count, dtype=np.int32), self.states - 1).reshape(-1, self.chunk)
 
     def _map_states[T](self, function: Callable[[Array], T]) -> T:
-        results = lax.map(jax.checkpoint(jax.vmap(function)), self._chunks())
+        results = lax.map(jax.checkpoint(jax.vmap(function)), self.chunks())
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.states], results)
 
     def __call__(self, params: tuple[Given, Array | None], value: Array) -> Array:
@@ -200,7 +199,7 @@ class Events:
         """The table, unless it is too large or too many of its rows turn out to differ."""
         templates, totals = Templates(), []
         most = min(self.states * self.actions / LEAST_SHARING, room / (self.events * ENTRY_BYTES))
-        for states in self._chunks():
+        for states in self.chunks():
             chunk = evaluate_rows(self, given, states)
             templates.add(chunk.successors, chunk.probs, match(chunk.successors, chunk.probs))
             totals.append(jax.tree.map(np.asarray, chunk.totals))
@@ -213,7 +212,7 @@ class Events:
         """The table, unless it is too large, with every row merged on its own."""
         pieces, size = [], 0
         with ThreadPoolExecutor(1) as host:  # merges one chunk while the next is evaluated
-            for states in self._chunks():
+            for states in self.chunks():
                 pieces.append(host.submit(self.merged, evaluate_rows(self, given, states)))
                 if len(pieces) > 2:
                     size += pieces[-3].result()[0].nnz * ENTRY_BYTES

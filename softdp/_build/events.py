@@ -1,7 +1,7 @@
 """`from_events` builds a model from a function of a state, an action and a random event."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,21 +9,24 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
+from softdp._build.event_outcomes import outcomes_of
 from softdp._build.event_rows import CHUNK, Events, Given, Step
 from softdp._build.event_shards import sharded_table
+from softdp._build.outcomes import with_outcomes
 from softdp._build.placement import around, line_of
 from softdp._core.arrays import AnyArray, as_array, concrete, lenient, to_device
 from softdp._core.checks import BadValue, count, row_tolerance, shaped
 from softdp._core.integers import wide_integers
 from softdp._core.memory import memory_limit, require_memory
-from softdp._model.mdp import MDP, arrays_of
+from softdp._model.construction import with_arrays
+from softdp._model.mdp import MDP, arrays_of, with_model_arrays
+from softdp._transitions.rows import underflows
 from softdp._transitions.sharded import Sharded
 
 TABLE_SHARE = 1 / 8  # of the memory; building a table takes several times its size
 SHARD_SHARE = 1 / 4  # a shard is merged on the host, and its device only pads and rescales it
 PAIR_BYTES = 48  # even without a table, each pair has a reward, a scale and their checked copies
 INDEX_LIMIT = 2**31  # states and pairs are numbered in int32
-
 
 
 class TupleSpace:
@@ -110,7 +113,12 @@ def from_events(
     the reward counts, and `next_state` is ignored. The probabilities of all events, done or not,
     then sum to 1. Instead of `done`, you may pass `exit_prob`. The probabilities then sum to
     `1 - exit_prob`, and a step that ends the episode pays the mean reward of the events too.
-    Where `exit_prob` is 1, they either sum to 1, or are all 0 and agree on one reward.
+    Where `exit_prob` is 1, they either sum to 1, or are all 0 and agree on one reward. In the
+    first case, each event is an ending with its own reward.
+
+    **Risk.** If the events of an action pay different rewards, the model keeps each event for
+    `risk`. With more than 2²² of them in all, that takes a `max_table_bytes` with room for 12
+    bytes each, or 20 in float64. Otherwise only the mean is kept, and `risk` is refused.
 
     **Memory.** Expected rewards are computed once. The transitions are kept in a table, with
     repeated successors merged, if that fits in `max_table_bytes`. Otherwise the model holds an
@@ -168,9 +176,10 @@ def from_events(
     room = max_table_bytes
     if room is None:  # one chunk is evaluated in any case, so it needs no look-up of the limit
         room = math.inf if pairs * model.events <= CHUNK else memory_limit() * share
-    params = jax.tree.map(lambda x: to_device(as_array("params", x)), params)
+    params = jax.tree.map(lambda x: as_array("params", x), params)
 
-    given = Given(params, _sure_exit(model, options.get("exit_prob")))
+    exit_prob = options.get("exit_prob")
+    given = Given(jax.tree.map(to_device, params), _sure_exit(model, exit_prob))
     if mesh is None:
         transitions, totals = model.table(given, room) or model.operator(given)
     else:
@@ -184,8 +193,19 @@ def from_events(
         if derived or error.argument.startswith(("transitions", "rewards")):
             _blame_an_event(model, given, *error.index[:2])
         raise
-    table = arrays_of(mdp).kernel
-    return around(mdp, table) if isinstance(table, Sharded) else mdp
+    arrays = arrays_of(mdp)
+    kept = outcomes_of(model, given, arrays, totals.rewards, exit_prob, max_table_bytes or 0)
+    mdp = with_outcomes(_with_underflow(mdp, params), kept)
+    return around(mdp, arrays.kernel) if isinstance(arrays.kernel, Sharded) else mdp
+
+
+def _with_underflow(mdp: MDP, params: Any) -> MDP:
+    """Any of the params may be a chance, which `step` would see as 0 if it is too small."""
+    known = [x for x in jax.tree.leaves(params) if isinstance(x, np.ndarray)]
+    if not any(underflows(x, mdp.dtype, x.ndim) for x in known):
+        return mdp
+    model = arrays_of(mdp)
+    return with_model_arrays(mdp, with_arrays(model, underflow=np.ones(model.underflow.shape)))
 
 
 def _sure_exit(model: Events, exit_prob: ArrayLike | None) -> jax.Array | None:

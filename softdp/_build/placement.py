@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from softdp._core.arrays import AnyArray, concrete, is_traced, namespace
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays
 from softdp._transitions.base import Format
+from softdp._transitions.outcomes import Averaged
 from softdp._transitions.ragged import PIECE, Ragged
 from softdp._transitions.sharded import AXIS, Sharded, gathered, refuse_other_mesh, split_at, whole
 from softdp._transitions.sparse import Sparse
@@ -121,7 +122,9 @@ def around(mdp: MDP, table: Sharded) -> MDP:
         with jax.ensure_compile_time_eval():
             return jax.make_array_from_callback(x.shape, placement, np.asarray(x).__getitem__)
 
-    others = dataclasses.replace(arrays_of(mdp), kernel=None)  # type: ignore[arg-type]
+    model = arrays_of(mdp)
+    outcomes = model.outcomes and Averaged()  # no device has room for their whole table
+    others = dataclasses.replace(model, kernel=None, outcomes=outcomes)  # type: ignore[arg-type]
     require_same(table.mesh, others)
     others = jax.tree.map(spread, others)
     return from_model_arrays(dataclasses.replace(others, kernel=table), mdp._names)

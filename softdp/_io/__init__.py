@@ -73,7 +73,7 @@ def save(path: str | os.PathLike, mdp: MDP, *, overwrite: bool = False) -> None:
 
     Raises:
         ValueError: If the format cannot hold the model. No file holds an `Operator` or a sharded
-            model.
+            model, and no table holds one that has kept only the means of its outcomes' rewards.
         FileExistsError: If the file exists and `overwrite` is not set.
 
     Example:

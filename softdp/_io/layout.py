@@ -3,6 +3,7 @@
 import io
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +23,25 @@ ALIASES = {
     **dict.fromkeys(("terminated", "isdone"), "done"),
     **dict.fromkeys(("gamma", "γ", "discountfactor"), "discount"),
 }
+# Each of these could also be the title of notes, so it is read only if no earlier one is there.
+SYNONYMS = {
+    "state": "idstatefrom statefrom fromstate idstate stateid currentstate sourcestate from "
+    "source src origin s",
+    "action": "idaction actionid act a",
+    "next_state": "idstateto stateto tostate idnextstate nextstateid statenext newstate "
+    "successorstate targetstate destinationstate to next successor destination dest dst target "
+    "stateprime sprime snext nexts sp s2",
+    "probability": "transitionprobability transitionprob probabilities probs proba chance pr p",
+    "reward": "rewards payoff r",
+}
+MODEL_NUMBERS = ("idoutcome", "outcomeid", "idmodel", "modelid")  # the first is CRAAM's
+NEARLY_WHOLE = 1e-3  # sums of probabilities this close to 1 show that a table has several models
 BYTE_ORDER_MARK = "\ufeff"
 
 # A spreadsheet that did not know the separator holds each line in one cell, and saves it so.
 _QUOTED_LINE = re.compile(r'\s*"((?:[^"]|"")*)"[,;\s]*')
 _COMMENT = re.compile(r"(?!#[A-Z/0]+[!?]|#N/A)(#|//|%)+\s*")  # but no error, such as #REF!
+_PRIME = re.compile(r"""^([\s"]*(?:s|state))['′’]""", re.IGNORECASE)  # s' is the next state
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?\b|sum\b", re.IGNORECASE)
 # Titles, as `_column` spells them, of numbers that would change the model if they were read.
 _MEANINGFUL = re.compile(
@@ -77,7 +92,7 @@ def read_table(path: Path) -> Table:
     frame = frame[(frame != "").any(axis=1)]
     if frame.empty:
         raise ValueError(f"there are no rows under the header in row {start + 1}")
-    names = titles.map(_column)
+    names = pd.Series(_columns(titles), titles.index)
     if missing := [name for name in REQUIRED if name not in names.values]:
         raise ValueError(
             f"row {start + 1}: quotation marks join {', '.join(missing)} to other titles; quote "
@@ -96,7 +111,10 @@ def read_table(path: Path) -> Table:
                 cells.refuse(
                     column, column != "", f"it has no header. Is there a stray {separator!r}"
                 )
+        elif names[place] in MODEL_NUMBERS and column.nunique() == 1:
+            continue
         elif (column != "").any():
+            _refuse_several_models(column, known, start + 1)
             _refuse_part_of_model(column, "done" in known, start + 1)
             warnings.warn(f"{path}: the column {titles[place]!r} is ignored", stacklevel=4)
     if _has_saved_form(text, known, separator):  # whose names may end in an invisible character
@@ -106,8 +124,32 @@ def read_table(path: Path) -> Table:
 
 
 def _column(title: str) -> str:
-    name = re.sub(r"[\W_]", "", title).lower()
+    name = re.sub(r"[\W_]", "", _PRIME.sub(r"\1prime", title)).lower()
     return ALIASES.get(name, name)
+
+
+def _columns(titles: Iterable[str]) -> list[str]:
+    """The names of the columns of one header."""
+    names = list(map(_column, titles))
+    for name, synonyms in SYNONYMS.items():
+        found = next((word for word in (name, *synonyms.split()) if word in names), name)
+        names = [name if word == found else word for word in names]
+    return names
+
+
+def _refuse_several_models(column: pd.Series, known: pd.DataFrame, row: int) -> None:
+    """Refuse an unknown column whose title, or whose rows for each value, show whole models."""
+    prob = pd.to_numeric(known["probability"].str.replace(",", "."), errors="coerce")
+    pair = [known["state"], known["action"]]
+    if _column(str(column.name)) in MODEL_NUMBERS or (
+        (prob.groupby(pair).sum() > 1 + NEARLY_WHOLE).all()
+        and (abs(prob.groupby([*pair, column]).sum() - 1) < NEARLY_WHOLE).all()
+    ):
+        raise ValueError(
+            f"row {row}: the column {column.name!r} numbers several models in one file, "
+            f"{column.nunique()} here, but a table holds one. Keep the rows of one value, or load "
+            "each from its own file and join them with softdp.stack."
+        )
 
 
 def _refuse_part_of_model(column: pd.Series, has_done: bool, row: int) -> None:
@@ -125,9 +167,10 @@ def _header(lines: list[str]) -> tuple[int, str]:
     """The line and the separator that give the required columns. Titles may stand above."""
     missing, start, separator = min(
         (
-            ([name for name in REQUIRED if name not in map(_column, line.split(mark))], i, mark)
+            ([name for name in REQUIRED if name not in names], i, mark)
             for i, line in enumerate(lines[:100])
             for mark in ",;\t|"
+            for names in [_columns(line.split(mark))]
         ),
         key=lambda found: len(found[0]),
     )
@@ -167,7 +210,7 @@ def _refuse_other_rows(frame: pd.DataFrame, known: pd.DataFrame) -> None:
     row = outcome.idxmin()
     own, filled = known.loc[row], [cell for cell in frame.loc[row] if cell]
     named = (known.loc[outcome, list(NAMES)] == filled[0]).any(axis=None)
-    if all(_column(own[name]) == name for name in REQUIRED):
+    if _columns(own[list(REQUIRED)]) == list(REQUIRED):
         kind = "a second header"
     elif _COMMENT.match(filled[0]) and not named and not numeric.loc[row].all():
         kind = "a comment"

@@ -121,7 +121,7 @@ def check_dead_ends(frame: pd.DataFrame, done: np.ndarray) -> None:
     )
 
 
-def check_split_states(frame: pd.DataFrame) -> None:
+def check_split_states(frame: pd.DataFrame, starts: set[str]) -> None:
     """Refuse a state that nothing leads to, and whose rows fill the gaps of one spelled alike."""
     states = frame["state"].drop_duplicates()
     keys, reached = folded(states), states.isin(frame["next_state"])
@@ -132,16 +132,28 @@ def check_split_states(frame: pd.DataFrame) -> None:
         for row in group.index[~reached[group.index]]
         for other in group.index.drop(row)
     ]
-    pairs += _slips(states[~reached], states[reached])
-    if not pairs:
+    slips = list(_slips(states[~reached], states[reached]))
+    if not pairs and not slips:
         return
     actions = frame.groupby("state")["action"].agg(set)
-    for row, other in pairs:
-        if actions[states[row]].isdisjoint(actions[states[other]]):
+    for row, other in pairs + slips:
+        name, twin = states[row], states[other]
+        if not actions[name].isdisjoint(actions[twin]):
+            continue
+        # A start state looks the same, since no row needs to lead to it.
+        entrances = set(frame["state"][frame["next_state"] == twin]) - {twin}
+        first, stated = row == states.index[0], name in starts
+        fills_gap = any(own >= actions[name] | actions[twin] for own in actions)
+        clause = f"the states {twins(name, row, twin, other)}, and no row leads to {name!r}"
+        if (row, other) in pairs:
+            raise ValueError(f"{clause}. Spell them alike, or rename one if they are two states.")
+        if not fills_gap and (stated or entrances == {name} or (first and name in entrances)):
+            continue
+        if not stated and (fills_gap or not first):
             raise ValueError(
-                f"the states {twins(states[row], row, states[other], other)}, and no row leads to "
-                f"{states[row]!r}. Spell them alike, or rename one if they are two states."
+                f"{clause}. Spell them alike, or if it is a start state, give it an initial."
             )
+        warnings.warn(f"{clause}, which is taken as a start state", stacklevel=4)
 
 
 def check_spelling(kind: str, *columns: pd.Series) -> None:

@@ -11,19 +11,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from softdp._core.arrays import AnyArray, as_array
-from softdp._core.checks import Checks
+from softdp._core.checks import Checks, common_batch
 from softdp._core.markers import PerState, PerStep, unmarked
 from softdp._core.memory import require_memory
+from softdp._io.outcomes import restored, to_save
 from softdp._model.arrays import criteria_for
 from softdp._model.construction import with_arrays
-from softdp._model.mdp import MDP, arrays_of, from_model_arrays
+from softdp._model.mdp import MDP, arrays_of, from_model_arrays, with_model_arrays
 from softdp._transitions.base import Format
+from softdp._transitions.outcomes import Averaged, Outcomes
 from softdp._transitions.ragged import PIECE, Ragged
 from softdp._transitions.sparse import Sparse
 
-VERSIONS = (1, 2)  # a file gets the lowest one that has all its arrays
+VERSIONS = (1, 2, 3)  # a file gets the lowest one that has all its arrays
 MARKERS = {"per_state": PerState, "per_step": PerStep}  # lists of the arguments that have them
 SINCE_2 = ("terminal_value", *MARKERS)
+OUTCOMES = ("outcome_next_states", "outcome_probs", "outcome_rewards")
+SINCE_3 = (*OUTCOMES, "averaged", "underflow")
 SPARSE = ("next_states", "probs")
 OVERFLOW = ("overflow_pairs", "overflow_next_states", "overflow_probs")
 OPTIONS = ("action_mask", "terminal", "exit_prob", "action_weights", "initial", "final_value")
@@ -41,12 +45,20 @@ def write(path: Path, mdp: MDP) -> None:
     leaves = jax.tree.leaves(arrays.pop("transitions"))
     arrays |= zip(("transitions",) if len(leaves) == 1 else SPARSE + OVERFLOW, leaves, strict=False)
     arrays |= {name: getattr(mdp, name) for name in PLAIN}
-    arrays["per_step"] = [name for name, (_, by_step, _) in fields.items() if by_step] or None
+    per_step = [name for name, (_, by_step, _) in fields.items() if by_step]
+    if isinstance(outcomes := to_save(model), Outcomes):
+        table, by_step, _ = unmarked(mdp._marked(outcomes))
+        arrays |= zip(OUTCOMES, (table.next_states, table.probs, table.rewards), strict=True)
+        per_step += ["outcomes"] * by_step
+    arrays["averaged"] = isinstance(outcomes, Averaged) or None
+    arrays["underflow"] = model.at(0).underflow if np.any(model.underflow) else None
+    arrays["per_step"] = per_step or None
     arrays["per_state"] = ["discount"] if fields["discount"][2] else None
     arrays["complement"] = getattr(model, _complement_of(mdp)).reshape(arrays["discount"].shape)
-    arrays["softdp_model"] = VERSIONS[any(arrays.get(name) is not None for name in SINCE_2)]
+    arrays = {name: x for name, x in arrays.items() if x is not None}
+    version = 3 if arrays.keys() & SINCE_3 else 2 if arrays.keys() & SINCE_2 else 1
     with path.open("wb") as file:
-        np.savez_compressed(file, **{name: x for name, x in arrays.items() if x is not None})
+        np.savez_compressed(file, softdp_model=version, **arrays)
 
 
 def read(path: Path, discount: ArrayLike | None) -> MDP:
@@ -55,6 +67,7 @@ def read(path: Path, discount: ArrayLike | None) -> MDP:
     if version not in [[known] for known in VERSIONS]:
         raise ValueError(f"it has model format {version}; upgrade softdp to read it")
     one_minus_discount = arrays.pop("complement", None)
+    for_risk = {name: arrays.pop(name) for name in SINCE_3 if name in arrays}
     if unknown := set(arrays) - {*KNOWN, *OVERFLOW}:
         raise ValueError(f"unknown arrays {sorted(unknown)}; the names are {', '.join(KNOWN)}")
     for name in set(PLAIN) & set(arrays):
@@ -62,6 +75,8 @@ def read(path: Path, discount: ArrayLike | None) -> MDP:
             raise ValueError(f"{name} must be {'an integer' if name == 'horizon' else 'strings'}")
         arrays[name] = arrays[name].tolist()
     arrays["transitions"] = _transitions(arrays)
+    per_step = list(map(str, np.ravel(arrays.get("per_step", []))))
+    arrays["per_step"] = [name for name in per_step if name != "outcomes"]
     for key, marker in MARKERS.items():
         for name in map(str, np.ravel(arrays.pop(key, []))):
             arrays[name] = marker(*_take(arrays, name))
@@ -69,7 +84,30 @@ def read(path: Path, discount: ArrayLike | None) -> MDP:
         arrays["discount"], one_minus_discount = discount, None
     transitions, rewards, discounts = _take(arrays, "transitions", "rewards", "discount")
     mdp = MDP(transitions, rewards, discounts, **arrays)
-    return mdp if one_minus_discount is None else _with_one_minus_discount(mdp, one_minus_discount)
+    if one_minus_discount is not None:
+        mdp = _with_one_minus_discount(mdp, one_minus_discount)
+    return _with_risk_arrays(mdp, for_risk, "outcomes" in per_step)
+
+
+def _with_risk_arrays(mdp: MDP, arrays: dict[str, np.ndarray], per_step: bool) -> MDP:
+    """The model with those of the arrays of version 3 that the file has."""
+    model = arrays_of(mdp)
+    flags = {
+        name: Checks().flags(name, as_array(name, arrays.pop(name, np.array(False))), 0)
+        for name in ("averaged", "underflow")
+    }
+    if (lost := flags["underflow"]).any():
+        common_batch(underflow=lost.shape, model=mdp.batch_shape)
+        lost = lost.any() if lost.ndim > model.rank else lost[..., None] if model.timed else lost
+        model = with_arrays(model, underflow=np.asarray(model.underflow) | lost)
+    if flags["averaged"].any():
+        if arrays:
+            raise ValueError("it has outcome arrays, but is also marked as averaged")
+        model = dataclasses.replace(model, outcomes=Averaged())
+    elif arrays:
+        table = Outcomes(arrays.pop(OUTCOMES[0], None), *_take(arrays, *OUTCOMES[1:]))
+        model = restored(model, table, per_step)
+    return with_model_arrays(mdp, model)
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:

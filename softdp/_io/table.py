@@ -13,7 +13,10 @@ from softdp._core.checks import row_tolerance
 from softdp._core.memory import require_memory
 from softdp._io import cells, names
 from softdp._io.layout import NAMES, NUMBERS, OUTCOME, SETTINGS, read_table
+from softdp._io.outcomes import to_save
 from softdp._model.mdp import MDP, arrays_of
+from softdp._model.outcomes import successors_of
+from softdp._transitions.outcomes import Averaged
 
 MEMORY_PER_BYTE = 30  # of the file, once every cell is a Python string
 PAIR_BYTES = 100  # the sums over each pair's outcomes, and the model made from them
@@ -42,7 +45,7 @@ def read(path: Path, discount: ArrayLike | None, default: float | None = None) -
     if not (as_saved and _incomplete(frame, prob).empty and names.dead_ends(frame, done).empty):
         names.unify(frame)
         _check_sums(frame, prob)
-        names.check_split_states(frame)
+        names.check_split_states(frame, _starts(frame, mark))
         names.check_dead_ends(frame, done)
     names.check_spelling("state", frame["state"], frame["next_state"])
     names.check_spelling("action", frame["action"])
@@ -91,6 +94,13 @@ def _discount(frame: pd.DataFrame, mark: str) -> float | None:
     problem = f"row {column.index[0]} has {column.iloc[0]!r}, and a table has one discount"
     cells.refuse(column, values != values.iloc[0], problem + ". Use done to end an episode")
     return float(values.iloc[0])
+
+
+def _starts(frame: pd.DataFrame, mark: str) -> set[str]:
+    """The states in which the `initial` column says that an episode may start."""
+    if (column := _filled(frame, "initial")) is None:
+        return set()
+    return set(frame["state"][column.index[_shares(column, mark) > 0]])
 
 
 def _initial(frame: pd.DataFrame, mark: str, states: pd.Index) -> np.ndarray | None:
@@ -153,36 +163,55 @@ def write(path: Path, mdp: MDP) -> None:
     for name in (*states, *actions):
         if not name or name != name.rstrip() or "\r" in name or "\0" in name:
             raise ValueError(f"a table cannot hold the name {name!r}; use .npz")
-    kernel = model.kernel if model.kernel.entries else model.kernel.tabulated()
-    pair, successor, prob = jax.tree.map(np.asarray, kernel).entries()
-    exits, rewards = (np.asarray(x, float).ravel() for x in (mdp.exit_prob, mdp.rewards))
-    idle = ((rewards == -np.inf) | ((exits == 1) & (rewards == 0))).reshape(len(states), -1)
-    if (mistaken := idle.all(1) & ~np.asarray(mdp.terminal)).any():
+    rewards = np.asarray(mdp.rewards, float).ravel()
+    frame = _outcomes(mdp, rewards)
+    frame = frame[(frame["probability"] > 0) & (rewards[frame["pair"]] > -np.inf)]
+    frame = frame.sort_values("pair", kind="stable")
+    ends = frame["next_state"] == len(states)
+    idle = np.ones(len(states), bool)
+    idle[frame["pair"][~ends | (frame["reward"] != 0)] // len(actions)] = False
+    if (mistaken := idle & ~np.asarray(mdp.terminal)).any():
         raise ValueError(
             f"a table cannot tell the state {states[mistaken.argmax()]!r}, whose every action ends "
             "the episode without a reward, from a terminal one; mark it as terminal, or use .npz"
         )
-    onward = {
-        "pair": pair,
-        "next_state": states[successor],
-        "probability": prob * (1 - exits[pair]),
-    }
-    ending = {"pair": np.arange(len(exits)), "next_state": "", "probability": exits}
-    frame = pd.concat([pd.DataFrame(onward).assign(done=0), pd.DataFrame(ending).assign(done=1)])
-    frame = frame[(frame["probability"] > 0) & (rewards[frame["pair"]] > -np.inf)]
-    frame = frame.sort_values("pair", kind="stable")
+    frame = frame.assign(next_state=np.append(states, "")[frame["next_state"]], done=1 * ends)
     if not np.array_equal(names.ordered(pd.Series(actions[frame["pair"] % len(actions)])), actions):
         # Rows for the forbidden actions of the first state put every action in its place.
         forbidden = np.flatnonzero(rewards[: len(actions)] == -np.inf)
-        listed = pd.DataFrame({"pair": forbidden, "next_state": "", "probability": 1.0, "done": 1})
+        row = {"next_state": "", "probability": 1.0, "reward": -np.inf, "done": 1}
+        listed = pd.DataFrame({"pair": forbidden, **row})
         frame = pd.concat([frame, listed]).sort_values("pair", kind="stable")
     frame["probability"] /= frame.groupby("pair")["probability"].transform("sum").to_numpy()
     state, action = np.divmod(frame["pair"].to_numpy(), len(actions))
-    frame = frame.assign(state=states[state], action=actions[action], reward=rewards[frame["pair"]])
+    frame = frame.assign(state=states[state], action=actions[action])
     frame = frame[list(OUTCOME)].assign(discount=_written_discount(mdp))
     if model.initial is not None:
         frame["initial"] = np.asarray(mdp.initial, float)[state]
     cells.write_table(path, frame)
+
+
+def _outcomes(mdp: MDP, means: np.ndarray) -> pd.DataFrame:
+    """The outcomes of each pair s·A + a, with impossible ones. The next state S is an ending."""
+    model = arrays_of(mdp)
+    if isinstance(table := to_save(model), Averaged):
+        raise ValueError(
+            "a table gives the reward of each outcome, but this model has kept only their means. "
+            "Use .npz, or save mdp.replace(rewards=mdp.rewards), whose outcomes all pay the mean"
+        )
+    pairs = np.arange(len(means))
+    if table is not None:
+        pair, successor = pairs.repeat(table.probs.shape[-1]), successors_of(table).ravel()
+        prob, reward = (np.asarray(x, float).ravel() for x in (table.probs, table.rewards))
+    else:
+        kernel = model.kernel if model.kernel.entries else model.kernel.tabulated()
+        pair, successor, prob = jax.tree.map(np.asarray, kernel).entries()
+        exits = np.asarray(mdp.exit_prob, float).ravel()
+        prob, pair = np.append(prob * (1 - exits[pair]), exits), np.append(pair, pairs)
+        successor, reward = np.append(successor, np.full(len(pairs), mdp.num_states)), means[pair]
+    return pd.DataFrame(
+        {"pair": pair, "next_state": successor, "probability": prob, "reward": reward}
+    )
 
 
 def _written_discount(mdp: MDP) -> float:

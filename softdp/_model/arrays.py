@@ -27,6 +27,7 @@ class ModelArrays:
     roundings: Array  # see `Rows`
     roundoff: Array  # of the narrowest precision that these numbers have been through
     valid: Array
+    underflow: Array  # whether some chance was too small for this precision
     exit_prob: Array | None  # [S, A]
     terminal: Array | None  # [S]
     log_weights: Array | None  # [S, A]
@@ -39,7 +40,6 @@ class ModelArrays:
     criteria: tuple[str, ...] = static()  # see `criteria_for`
     timed: bool = static(default=False)
     outcomes: Outcomes | Averaged | None = None  # None if no reward depends on the outcome
-    underflow: Array | None = None  # whether some chance was too small for this precision
 
     @property
     def rank(self) -> int:
@@ -62,7 +62,10 @@ class ModelArrays:
         def now(x: Array) -> Array:
             return lax.dynamic_index_in_dim(x, time if x.shape[rank] > 1 else 0, rank, False)
 
-        return dataclasses.replace(jax.tree.map(now, self), timed=False, valid=self.valid.all(rank))
+        valid, underflow = self.valid.all(rank), self.underflow.any(rank)
+        return dataclasses.replace(
+            jax.tree.map(now, self), timed=False, valid=valid, underflow=underflow
+        )
 
     def paid_at_the_end(self) -> Array | None:
         """The `[..., S]` values after the last step of a horizon, unless they are all 0."""

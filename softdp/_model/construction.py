@@ -17,6 +17,7 @@ CORE_AXES = {
     "rewards": 2, "exit_prob": 2, "log_weights": 2, "terminal": 1, "initial": 1, "final_value": 1,
     "terminal_value": 1, "state_discount": 1, "state_one_minus_discount": 1,
     "discount": 0, "one_minus_discount": 0, "roundings": 0, "roundoff": 0, "valid": 0,
+    "underflow": 0,
 }  # fmt: skip
 DISCOUNTS = ("discount", "one_minus_discount", "state_discount", "state_one_minus_discount")
 
@@ -71,6 +72,7 @@ def repriced(model: ModelArrays, given: dict[str, Any]) -> ModelArrays:
             allowed = first if (allowed == first).all() else allowed
         ended = None if model.terminal is None else as_array("terminal", model.terminal)
         new["rewards"] = checked_rewards(checks, arrays["rewards"], allowed, ended, dtype)
+        model = dataclasses.replace(model, outcomes=None)
     return with_arrays(raise_rank(model, rank - model.rank), **new, valid=checks.valid)
 
 
@@ -78,7 +80,7 @@ def with_arrays(model: ModelArrays, **arrays: AnyArray | None) -> ModelArrays:
     """The model with these checked arrays, which may lack some of its batch axes."""
 
     def placed(name: str, x: AnyArray) -> jax.Array:
-        dtype = bool if name == "valid" else model.rewards.dtype
+        dtype = bool if name in ("valid", "underflow") else model.rewards.dtype
         return to_device(pad_rank(x, model.discount.ndim + CORE_AXES[name]), dtype)
 
     changes = {name: None if x is None else placed(name, x) for name, x in arrays.items()}

@@ -19,7 +19,9 @@ from softdp._core.checks import Checks
 from softdp._core.markers import PerState, PerStep, unmarked
 from softdp._model.arrays import ModelArrays, criteria_for
 from softdp._model.construction import DISCOUNTS, built, repriced, with_arrays
+from softdp._model.outcomes import placed
 from softdp._transitions.base import Format
+from softdp._transitions.outcomes import Averaged
 from softdp._transitions.sharded import Sharded, refuse_other_mesh
 
 type Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # of states and of actions
@@ -139,6 +141,9 @@ class MDP:
         New `rewards` or a new `discount` alone skip the check of the rows, and what was forbidden
         then stays forbidden. A new `exit_prob` alone rescales the rows.
 
+        New `rewards` are the same for every outcome. If the old ones depended on the outcome, new
+        `transitions` or a new `exit_prob` alone leave only their means, so `risk` is refused.
+
         Args:
             **changes: Any arguments of `MDP`. None removes an optional one.
 
@@ -177,12 +182,19 @@ class MDP:
         carried = {"valid": model.valid & old.valid & self._restorable(given, changes)}
         if "transitions" not in changes:  # the rows have now been rescaled twice
             carried["roundings"] = model.roundings + old.roundings
+        if "transitions" not in changes or (
+            "exit_prob" not in changes and given["exit_prob"] is not None
+        ):
+            carried["underflow"] = model.underflow | old.underflow
         carried["roundoff"] = jnp.maximum(model.roundoff, old.roundoff)
         if "discount" not in changes:  # 1 − γ has digits that γ has lost
             carried |= {name: getattr(old, name) for name in DISCOUNTS}
             both = self.horizon is not None or horizon is not None
             model = model if both else dataclasses.replace(model, criteria=old.criteria)
         model = raise_rank(model, max(old.rank - model.rank, 0))
+        if old.outcomes is not None and "rewards" not in changes:
+            moved = {"transitions", "exit_prob"} & set(changes)
+            model = placed(model, Averaged() if moved else old.outcomes)
         return _named(with_arrays(model, **carried), given, *names)
 
     def _kept(self) -> dict[str, Any]:
@@ -394,6 +406,13 @@ def from_model_arrays(model: ModelArrays, names: Names) -> MDP:
     """The `MDP` that is kept in this form."""
     shapes = {x.shape[: model.rank] for x in jax.tree.leaves(model)}
     return (MDP if len(shapes) == 1 else _SharingMDP).tree_unflatten(names, (model,))
+
+
+def with_model_arrays(mdp: MDP, model: ModelArrays) -> MDP:
+    """The `MDP` with the names and the remembered arguments of one, and with these arrays."""
+    made = from_model_arrays(model, mdp._names)
+    made._given.update(mdp._given)
+    return made
 
 
 def arrays_of(mdp: object) -> ModelArrays:

@@ -13,7 +13,10 @@ from softdp._core.arrays import AnyArray, as_array, float_type, namespace, to_de
 from softdp._core.memory import require_memory
 from softdp._model.arrays import ModelArrays
 from softdp._model.mdp import MDP, arrays_of, from_model_arrays, refuse_sharded
+from softdp._model.outcomes import Kept, on_host, successors_of, written_out
 from softdp._transitions.base import Format
+from softdp._transitions.outcomes import Averaged, Outcomes
+from softdp._transitions.rows import normalise_rows
 
 _OPTIONAL = ("exit_prob", "terminal", "log_weights", "initial", "final_value", "terminal_value")
 _BY_STATE = {"state_discount": "discount", "state_one_minus_discount": "one_minus_discount"}
@@ -23,7 +26,8 @@ def stack(mdps: Iterable[MDP]) -> MDP:
     """Join models of the same size and horizon into one batch.
 
     Tables of different formats or widths are brought to a common one. A float32 model among
-    float64 ones is widened, and its error bound still covers the digits that it has lost.
+    float64 ones is widened, and its error bound still covers the digits that it has lost. Rewards
+    that depend on the outcome are kept, unless one of the models has only their means.
 
     Args:
         mdps: N models. If they are operators, they must share their functions and the shapes of
@@ -66,8 +70,8 @@ def stack(mdps: Iterable[MDP]) -> MDP:
     kernels = _alike([_in_precision(model, dtype) for model in models], models[0].discount.ndim)
     criteria = tuple(sorted({name for model in models for name in model.criteria}))
     models = [
-        dataclasses.replace(_filled(model, used), kernel=kernel, criteria=criteria)
-        for model, kernel in zip(models, kernels, strict=True)
+        dataclasses.replace(_filled(model, used), kernel=kernel, criteria=criteria, outcomes=kept)
+        for model, kernel, kept in zip(models, kernels, _outcomes(models, dtype), strict=True)
     ]
     needed = len(mdps) * sum(x.nbytes for x in jax.tree.leaves(models[0]))
     require_memory(
@@ -111,6 +115,29 @@ def _alike(kernels: list[Format], rank: int) -> list[Format]:
     if all(layout(kernel) == layout(kernels[0]) for kernel in kernels):
         return kernels
     tables: list[Any] = [kernel.tabulated() for kernel in kernels]
+    return _equally_wide(tables)
+
+
+def _outcomes(models: list[ModelArrays], dtype: np.dtype) -> list[Kept]:
+    """The outcomes of the models in a common form, which is a table if any model has one."""
+    if all(model.outcomes is None for model in models):
+        return [None] * len(models)
+    room = max(x.size for model in models for x in jax.tree.leaves((model.kernel, model.outcomes)))
+    tables = []
+    for model in models:
+        table = on_host(model.outcomes or written_out(model, room))
+        if isinstance(table, Averaged):
+            return [table] * len(models)
+        if model.rewards.dtype != dtype:
+            probs = normalise_rows("outcomes", table.probs, dtype)[0]
+            table = Outcomes(table.next_states, probs, table.rewards.astype(dtype))
+        tables.append(table)
+    if any(table.next_states is not None for table in tables):
+        tables = [Outcomes(successors_of(table), table.probs, table.rewards) for table in tables]
+    return _equally_wide(tables)
+
+
+def _equally_wide(tables: list[Any]) -> list[Any]:
     width = max(table.probs.shape[-1] for table in tables)
 
     def widened(x: AnyArray) -> AnyArray:

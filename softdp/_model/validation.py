@@ -12,7 +12,7 @@ from softdp._core.derivatives import repair
 from softdp._core.precision import precision
 from softdp._model.arrays import ModelArrays, criteria_for
 from softdp._transitions.base import Format
-from softdp._transitions.rows import Rows
+from softdp._transitions.rows import Rows, underflows
 
 
 def checked_discounts(
@@ -136,6 +136,9 @@ def validated(
 
     kernel, rows = transitions.normalised(rewards.shape[-2], rewards.shape[-1], dtype)
     exits = widen(arrays["exit_prob"], dtype) if "exit_prob" in arrays else None
+    underflow = rows.underflow
+    if exits is not None:
+        underflow = underflow | underflows(arrays["exit_prob"], dtype, 2)
     exits = _exits(checks, rows, exits, allowed & (arrays["rewards"] != -np.inf), conditional)
     if terminal is not None:
         exits = where(
@@ -156,7 +159,7 @@ def validated(
         "kernel": kernel, "rewards": rewards, "roundings": rows.roundings * 1.0,
         "roundoff": np.array(precision(dtype).roundoff), "valid": checks.valid, "exit_prob": exits,
         "terminal": terminal, "log_weights": log_weights, "initial": initial,
-        "final_value": final_value, "terminal_value": terminal_value,
+        "final_value": final_value, "terminal_value": terminal_value, "underflow": underflow,
     }  # fmt: skip
     criteria = criteria_for(discounts["one_minus_discount"], horizon)  # type: ignore[arg-type]
     cast = jax.tree.map(lambda x: _cast(x, dtype), leaves)

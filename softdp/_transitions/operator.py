@@ -81,7 +81,7 @@ class Operator(Format):
         scale = where(usable, scale / where(usable, mass, 1), 0)
         seen = where(usable & ~bent, defect, 0).max((-2, -1)) / precision(dtype).roundoff
         most = namespace(seen).maximum(roundings(terms), DEFECT_FACTOR * (seen - SCALE_ROUNDINGS))
-        rows = Rows(mass, terms, most + SCALE_ROUNDINGS, faults)
+        rows = Rows(mass, terms, most + SCALE_ROUNDINGS, faults, np.array(False))
         return dataclasses.replace(given, _scale=scale), rows
 
     def scaled(self, factor: AnyArray | None) -> "Operator":

@@ -17,7 +17,7 @@ from softdp._core.arrays import AnyArray, Shape, as_array, namespace, where, wid
 from softdp._core.memory import require_memory
 from softdp._core.records import record
 from softdp._transitions.base import Entries, Format
-from softdp._transitions.rows import Fault, Rows, roundings, row_sums
+from softdp._transitions.rows import Fault, Rows, roundings, row_sums, underflows
 from softdp._transitions.sparse import Sparse, weighted_rows
 
 PIECE = 8  # entries in one piece of the overflow; saved models depend on it
@@ -63,7 +63,8 @@ class Ragged(Format):
         terms = given._by_row(*((x > 0).astype(np.int32) for x in (head, pieces))).max((-2, -1))
         table = Ragged(Sparse(given.head.next_states, head), given.pairs, given.next_states, pieces)
         fault = Fault("transitions", broken[..., None], mass, "has a negative or non-finite entry")
-        rows = Rows(mass, terms, roundings(terms, head.dtype == dtype), [fault])
+        lost = underflows(given.head.probs, dtype, 3) | underflows(given.probs, dtype, 2)
+        rows = Rows(mass, terms, roundings(terms, head.dtype == dtype), [fault], lost)
         return table.scaled(1 / where(mass > 0, mass, 1)), rows
 
     def tabulated(self) -> Format:

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from softdp._core.arrays import AnyArray, namespace, where, widen, zeroed
 
@@ -25,6 +27,7 @@ class Rows(NamedTuple):
     terms: AnyArray  # [...]: the most non-zeros in one row
     roundings: AnyArray  # [...]: an expectation is off by this many roundings of max|v| at most
     faults: list[Fault]
+    underflow: AnyArray  # [...]: see `underflows`
 
 
 def normalise_rows(name: str, given: AnyArray, dtype: np.dtype) -> tuple[AnyArray, Rows]:
@@ -34,8 +37,21 @@ def normalise_rows(name: str, given: AnyArray, dtype: np.dtype) -> tuple[AnyArra
     probs = zeroed(probs, bad)
     mass, terms = row_sums(probs, probs.dtype), row_sums(probs > 0, np.dtype(np.int32))
     terms, fault = terms.max((-2, -1)), Fault(name, bad, given, NO_PROBABILITY)
-    rows = Rows(mass, terms, roundings(terms, probs.dtype == dtype), [fault])
+    lost = underflows(given, dtype, 3)
+    rows = Rows(mass, terms, roundings(terms, probs.dtype == dtype), [fault], lost)
     return probs / where(mass > 0, mass, 1)[..., None], rows
+
+
+def underflows(chances: AnyArray, dtype: np.dtype, core: int) -> AnyArray:
+    """Whether the last `core` axes hold a positive number that `dtype` would flush to 0."""
+    if not jnp.issubdtype(chances.dtype, jnp.floating):
+        return np.zeros(chances.shape[: chances.ndim - core], bool)
+    least = np.array(np.finfo(dtype).tiny).astype(chances.dtype)
+    if namespace(chances) is jnp:  # a device compares such a number as 0, but not its bits
+        bits = np.dtype(f"i{chances.dtype.itemsize}")
+        chances = lax.bitcast_convert_type(lax.stop_gradient(chances), bits)
+        least = least.view(bits)
+    return ((chances > 0) & (chances < least)).any(tuple(range(-core, 0)))
 
 
 def row_sums(table: AnyArray, dtype: np.dtype) -> AnyArray:

@@ -61,10 +61,10 @@ class Sharded(Format):
 
     def normalised(self, states: int, actions: int, dtype: np.dtype) -> tuple[Format, Rows]:
         table, found = _normalised(self, actions, dtype)
-        mass, broken, terms, roundings = (as_array("transitions", x) for x in found)
+        mass, broken, terms, roundings, lost = (as_array("transitions", x) for x in found)
         problem = "has a negative or non-finite entry, or a successor that is not a state"
         fault = Fault("transitions", broken[..., None], mass[..., None], problem)
-        return table, Rows(mass, terms, roundings, [fault])
+        return table, Rows(mass, terms, roundings, [fault], lost)
 
     def scaled(self, factor: AnyArray | None) -> "Sharded":
         return self if factor is None else _scaled(self, factor)
@@ -178,7 +178,7 @@ def _normalised(table: Sharded, actions: int, dtype: np.dtype) -> tuple[Sharded,
         block, rows = block.normalised(table.states, actions, dtype)
         flags = (jnp.any(fault.bad, -1) for fault in rows.faults)
         broken = functools.reduce(jnp.logical_or, flags)
-        return block, (rows.mass, broken, rows.terms, rows.roundings)
+        return block, (rows.mass, broken, rows.terms, rows.roundings, rows.underflow)
 
     blocks, (mass, broken, *counts) = table._on_each(check)
     found = [gathered(x, table.mesh, table.states, table._rank) for x in (mass, broken)]

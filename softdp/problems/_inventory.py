@@ -13,11 +13,13 @@ from numpy.typing import ArrayLike
 from scipy import sparse, special
 
 from softdp._backend.kernels import materialised
+from softdp._build.outcomes import with_outcomes
 from softdp._core.arrays import namespace
 from softdp._core.checks import count
 from softdp._core.memory import require_memory
 from softdp._model.mdp import MDP
 from softdp._transitions.operator import Operator
+from softdp._transitions.outcomes import Averaged
 from softdp._transitions.ragged import from_csr
 from softdp._transitions.sparse import Sparse, weighted_rows
 from softdp.problems._arguments import number
@@ -104,7 +106,7 @@ def inventory(
     operator = Operator(
         _expectation(levels, transits), params, terms=most + 1, _work=most / DEMANDS_PER_NANOSECOND
     )
-    return MDP(operator, rewards, discount)
+    return with_outcomes(MDP(operator, rewards, discount), Averaged())
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from softdp._build.outcomes import with_entry_rewards
 from softdp._build.structured import with_exogenous
 from softdp._core.arrays import as_array, namespace
 from softdp._core.checks import count
@@ -139,9 +140,10 @@ def gridworld(
     bonus = namespace(*amounts).stack(amounts)
     kind = {cell: i for i, cell in enumerate(paid, 1)}
     entered = np.array([kind.get(cell, 0) for cell in flat])[successors]
-    bonus = bonus[np.where(successors == state[..., None], 0, entered)]
+    entered = np.where(successors == state[..., None], 0, entered)
+    bonus = bonus[entered]
     starts = flat == "S"
-    return MDP(
+    mdp = MDP(
         Sparse(successors, chances * np.ones(successors.shape)),
         step_reward + (chances * bonus).sum(-1),
         discount,
@@ -149,6 +151,10 @@ def gridworld(
         initial=starts / starts.sum() if starts.any() else None,
         action_names=MOVES,
     )
+    # The map alone decides this, so that other numbers give the same pytree structure.
+    if (entered == entered[..., :1]).all():
+        return mdp
+    return with_entry_rewards(mdp, step_reward[..., None] + bonus)
 
 
 def grid_cells(layout: str | Sequence[str] = ROOMS) -> np.ndarray:
@@ -329,10 +335,12 @@ def gambler(goal: int = 100, discount: ArrayLike = 1.0, *, win: ArrayLike = 0.4)
     capital, stake = np.arange(goal + 1)[:, None], np.arange(1, goal // 2 + 1)
     successors = (capital[..., None] + stake[:, None] * np.array([1, -1])).clip(0, goal)
     probs = np.array([0, 1]) + win * np.array([1, -1])
-    return MDP(
+    reached = (capital + stake == goal) * 1.0
+    mdp = MDP(
         Sparse(successors, probs * np.ones(successors.shape)),
-        win * (capital + stake == goal) * 1.0,
+        win * reached,
         discount,
         action_mask=stake <= np.minimum(capital, goal - capital),
         terminal=capital[:, 0] % goal == 0,
     )
+    return with_entry_rewards(mdp, reached[..., None] * np.array([1, 0]))

@@ -12,9 +12,10 @@ from softdp._build.environments.dynamics import Dynamics
 from softdp._build.environments.explorer import Explorer, Tried
 from softdp._build.environments.merges import check_merges
 from softdp._build.environments.result import Explored
-from softdp._build.environments.sampler import Tally, draw_starts, draw_steps
+from softdp._build.environments.sampler import Payments, Tally, draw_starts, draw_steps
 from softdp._build.environments.table import Table
 from softdp._build.environments.words import is_key
+from softdp._build.outcomes import with_outcomes
 from softdp._core.arrays import as_array, float_type
 from softdp._core.checks import Checks, count
 from softdp._model.validation import checked_discounts
@@ -86,7 +87,7 @@ def from_env(
 
     explorer = Explorer(dynamics, actions, max_states, key)
     starts, exact_start = draw_starts(explorer, max(samples, START_SAMPLES))
-    certain, random = _outcomes(explorer, samples)
+    certain, random, payments = _outcomes(explorer, samples)
     rows, every = explorer.rows, _joined([certain, random])  # the check may find more states
     if dynamics.hides_something:
         check_merges(explorer, len(starts), samples, max_states)
@@ -94,6 +95,7 @@ def from_env(
     size, width = len(rows), dynamics.encoding.identity.width
     initial = np.bincount(starts, minlength=size) / len(starts)
     mdp = every.model((size, actions), discount, initial=initial, horizon=horizon)
+    mdp = with_outcomes(mdp, payments.kept((size, actions)))
     states, table = dynamics.encoding.unpack(rows), Table.holding(rows[:, :width], width, size)
     return Explored(
         mdp,
@@ -119,13 +121,13 @@ def checked_key(key: Any) -> Array:
     return key
 
 
-def _outcomes(explorer: Explorer, samples: int) -> tuple[Tally, Tally]:
-    """The outcomes of the certain pairs, and of the random ones.
+def _outcomes(explorer: Explorer, samples: int) -> tuple[Tally, Tally, Payments]:
+    """The outcomes of the certain pairs and of the random ones, and the rewards of them all.
 
     One draw of each pair finds most states, so an endless environment is refused before much has
     been sampled. Sampling may then find more.
     """
-    certain: list[Tally] = []
+    certain, payments = list[Tally](), Payments()
     random = [Tally(*[np.zeros(0, int)] * 2, *[np.zeros(0)] * 3)]
     while parts := explorer.expand():
         tried = Tried(*map(np.concatenate, zip(*parts, strict=True)))
@@ -134,8 +136,9 @@ def _outcomes(explorer: Explorer, samples: int) -> tuple[Tally, Tally]:
         certain.append(
             Tally(pairs[sure], tried.successor[sure], ones, tried.reward[sure], 0 * ones)
         )
-        random.extend(draw_steps(explorer, pairs[~sure], samples))
-    return _joined(certain), _joined(random)
+        payments.add(pairs[sure], tried.successor[sure], ones, tried.reward[sure])
+        random.extend(draw_steps(explorer, pairs[~sure], samples, payments))
+    return _joined(certain), _joined(random), payments
 
 
 def _joined(tallies: list[Tally]) -> Tally:
