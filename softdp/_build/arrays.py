@@ -236,7 +236,7 @@ def _sparse_outcomes(
         exits, last = ending
         other = np.isfinite(paid) & (paid != np.ravel(last)[pair])
         unlike = np.bincount(pair[other], minlength=last.size).reshape(shape) > 0
-        varied = (unlike & (is_traced(exits) or exits > 0)).any()
+        varied = bool((unlike & (is_traced(exits) or exits > 0)).any())
     if not varied:
         return None
     table = padded(shape, pair, successor, prob, paid, given=given)

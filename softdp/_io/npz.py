@@ -98,7 +98,9 @@ def _with_risk_arrays(mdp: MDP, arrays: dict[str, np.ndarray], per_step: bool) -
     }
     if (lost := flags["underflow"]).any():
         common_batch(underflow=lost.shape, model=mdp.batch_shape)
-        lost = lost.any() if lost.ndim > model.rank else lost[..., None] if model.timed else lost
+        if lost.ndim > model.rank:  # the discount that gave it a batch has been replaced
+            lost = np.array(True)
+        lost = lost[..., None] if model.timed else lost
         model = with_arrays(model, underflow=np.asarray(model.underflow) | lost)
     if flags["averaged"].any():
         if arrays:

@@ -102,7 +102,7 @@ def keeping(model: ModelArrays, table: Kept) -> ModelArrays:
     table, dtype = on_host(table), model.rewards.dtype
     rewards = storable(table.rewards, dtype)
     if isinstance(rewards, np.ndarray) and not is_traced(table.probs):
-        lost = np.isfinite(table.rewards) & (rewards != table.rewards)
+        lost = np.isfinite(np.asarray(table.rewards)) & (rewards != table.rewards)
         if (lost & (table.probs > 0)).any():  # it is too large, although the mean is not
             return placed(model, Averaged())
     probs, rows = normalise_rows("outcomes", table.probs, dtype)
@@ -128,8 +128,8 @@ def written_out(model: ModelArrays, room: float) -> Outcomes | Averaged:
     successors, probs, rewards, exits = on_host(
         (successors, kernel.probs, model.rewards, model.exit_prob)
     )
-    rewards = where(rewards > -np.inf, rewards, 0)
-    each = namespace(rewards).repeat(rewards[..., None], probs.shape[-1], -1)
+    means = where(rewards > -np.inf, rewards, 0)
+    each = namespace(means).repeat(means[..., None], probs.shape[-1], -1)
     if exits is None:
         return Outcomes(successors, probs, each)
-    return with_ending(Outcomes(successors, probs * (1 - exits[..., None]), each), exits, rewards)
+    return with_ending(Outcomes(successors, probs * (1 - exits[..., None]), each), exits, means)

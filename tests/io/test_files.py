@@ -17,6 +17,7 @@ from softdp import MDP, problems
 DATA = Path(__file__).parents[1] / "data"
 CLEAN = (DATA / "machine.csv").read_text()
 HEADER = "state,action,next_state,probability,reward\n"
+CRAAM = "idstatefrom,idaction,idoutcome,idstateto,probability,reward\n"
 AWKWARD = ["=1+1", "007", "NA", "1-2", "TRUE", "MAR1", "'q", "a,b", 'say "hi"', "é€", "@x", "1e3"]
 
 
@@ -102,6 +103,14 @@ def test_version_1_opens():
 PLAIN = {"transitions": np.eye(2)[None].repeat(2, 0), "rewards": [[1, 0], [0, 2]], "discount": 0.9}
 
 
+def test_version_2_opens():
+    mdp = softdp.load(DATA / "model_v2.npz")
+    assert mdp.horizon == 2 and mdp.terminal_value.tolist() == [0, 5]
+    assert mdp.rewards.values[:, 0].tolist() == [[1, 2], [3, 4]]
+    assert mdp.discount.values.tolist() == [0.5, 0.75]
+    assert mdp.transitions[0].tolist() == [[0.25, 0.75], [1, 0]]
+
+
 def test_plain_npz(tmp_path):
     np.savez(tmp_path / "m.npz", **PLAIN, terminal=[False, True], horizon=3)
     assert_same(softdp.load(tmp_path / "m.npz"), MDP(**PLAIN, terminal=[False, True], horizon=3))
@@ -110,7 +119,7 @@ def test_plain_npz(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"softdp_model": 3}, "upgrade"),
+        ({"softdp_model": 4}, "upgrade"),
         ({"terminals": [0, 1]}, "unknown arrays"),
         ({"rewards": None}, "no rewards"),
         ({"transitions": np.ones((2, 2, 2))}, "sums to 2"),
@@ -216,6 +225,10 @@ def test_tables_as_people_save_them(tmp_path, text):
         (CLEAN.replace("run,worn,0.25", "run,wron,0.25"), r"row 3: .* 'worn' \(row 5\)"),
         (CLEAN.replace("run,broken", "run,brokn"), "row 6: next_state is 'brokn'"),
         (CLEAN.replace("worn,service", "wonrn,service"), "no row leads to 'wonrn'"),
+        (HEADER + "good,run,worn,1,0\nworn,fix,good,1,0\nwonrn,wait,worn,1,0", "leads to 'wonrn'"),
+        (HEADER + "wonrn,a,worn,1,0\nworn,b,end,1,0\nend,a,end,1,0\nend,b,end,1,0", "'wonrn'"),
+        (CRAAM + "0,0,0,0,1,1\n0,0,1,0,1,2", "'idoutcome' numbers several models"),
+        (CRAAM.replace("idoutcome", "run") + "0,0,0,0,1,1\n0,0,1,0,1,2", "'run' numbers several"),
         *(
             (with_column(title, "1"), f"row 1: the column '{title}' looks like a part")
             for title in ("terminal", "Start state", "cost", "action_weights", "beta")
@@ -247,6 +260,37 @@ def test_tables_as_people_save_them(tmp_path, text):
 def test_bad_tables_name_the_row(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "header",
+    [
+        "idstatefrom,idaction,idstateto,probability,reward",
+        "from,action,to,prob,reward",
+        "Source,Action,Target,Chance,Payoff",
+        "s,a,s',p,r",
+        "state,action,state',p,reward",
+    ],
+)
+def test_other_headers(tmp_path, header):
+    rows = "0,0,1,1,2\n1,0,0,1,3"
+    assert_same(read(tmp_path, f"{header}\n{rows}"), read(tmp_path, HEADER + rows))
+
+
+def test_a_synonym_gives_way_and_one_model_needs_no_number(tmp_path):
+    with pytest.warns(UserWarning, match="'source' is ignored"):
+        assert_same(read(tmp_path, with_column("source", "a book")), read(tmp_path, CLEAN))
+    assert read(tmp_path, CRAAM + "0,0,0,0,1,4").rewards.tolist() == [[4]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("initial", ["", "1"])
+def test_a_start_state_may_resemble_another(tmp_path, order, initial):
+    rows = [f"picked,pack,packed,1,0,{initial}", "packed,ship,packed,1,1,"][::order]
+    mdp = read(tmp_path, HEADER.replace("\n", ",initial\n") + "\n".join(rows))
+    assert mdp.state_names == ("picked", "packed")[::order]
 
 
 def test_other_encodings_are_named(tmp_path):
