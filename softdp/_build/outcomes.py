@@ -24,7 +24,8 @@ def with_entry_rewards(mdp: MDP, rewards: AnyArray) -> MDP:
     table = model.kernel
     assert isinstance(table, Dense | Sparse)
     successors = table.next_states if isinstance(table, Sparse) else None
-    outcomes = Outcomes(successors, table.probs, storable(rewards, mdp.dtype).astype(mdp.dtype))
+    paid = storable(table.probs, rewards, mdp.dtype)
+    outcomes = Averaged() if paid is None else Outcomes(successors, table.probs, paid)
     return with_model_arrays(mdp, placed(model, outcomes))
 
 

@@ -75,10 +75,17 @@ def with_ending(table: Outcomes, chance: AnyArray, reward: AnyArray) -> Outcomes
     return jax.tree.map(extended, table, ending)
 
 
-def storable(rewards: AnyArray, dtype: np.dtype) -> AnyArray:
-    """The rewards with 0 for those that this precision cannot hold."""
-    rewards = rewards if rewards.dtype.itemsize >= dtype.itemsize else rewards.astype(dtype)
-    return zeroed(rewards, ~(abs(rewards) <= np.finfo(dtype).max))
+def storable(probs: AnyArray, rewards: AnyArray, dtype: np.dtype) -> AnyArray | None:
+    """The rewards in this precision, with 0 for those that are not finite in it.
+
+    The result is None if that is known to lose the finite reward of a possible outcome.
+    """
+    rewards = rewards if rewards.dtype.itemsize > dtype.itemsize else rewards.astype(dtype)
+    bad = ~(abs(rewards) <= np.finfo(dtype).max)
+    known = isinstance(rewards, np.ndarray) and not is_traced(probs)
+    if known and bad.any() and (bad & (abs(rewards) < np.inf) & (np.asarray(probs) > 0)).any():
+        return None
+    return zeroed(rewards, bad).astype(dtype)
 
 
 def placed(model: ModelArrays, outcomes: Kept) -> ModelArrays:
@@ -100,14 +107,11 @@ def keeping(model: ModelArrays, table: Kept) -> ModelArrays:
     if not isinstance(table, Outcomes):
         return placed(model, table)
     table, dtype = on_host(table), model.rewards.dtype
-    rewards = storable(table.rewards, dtype)
-    if isinstance(rewards, np.ndarray) and not is_traced(table.probs):
-        lost = np.isfinite(np.asarray(table.rewards)) & (rewards != table.rewards)
-        if (lost & (table.probs > 0)).any():  # it is too large, although the mean is not
-            return placed(model, Averaged())
+    if (rewards := storable(table.probs, table.rewards, dtype)) is None:
+        return placed(model, Averaged())
     probs, rows = normalise_rows("outcomes", table.probs, dtype)
     underflow = to_device(on_host(model.underflow) | rows.underflow)
-    table = Outcomes(table.next_states, probs, rewards.astype(dtype))
+    table = Outcomes(table.next_states, probs, rewards)
     return placed(dataclasses.replace(model, underflow=underflow), table)
 
 

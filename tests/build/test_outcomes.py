@@ -127,6 +127,13 @@ def test_a_table_that_is_too_large_is_averaged(monkeypatch):
     assert isinstance(kept(mdp), Averaged)
 
 
+def test_a_reward_that_the_precision_cannot_hold_is_averaged(float32):
+    rows, rewards = [[[1 - 1e-9, 1e-9]], [[0, 1]]], [[[0, 1e40]], [[0, 0]]]
+    for options in ({}, {"exit_prob": np.zeros((2, 1))}):
+        mdp = softdp.from_arrays(rows, rewards, 0.9, layout="sas", **options)
+        assert isinstance(kept(mdp), Averaged)
+
+
 def test_an_environment_keeps_random_rewards(monkeypatch):
     def step(key, state, action):
         return state, jnp.where(jax.random.bernoulli(key), 10.0, -10.0) * action, True
