@@ -82,9 +82,10 @@ def storable(probs: AnyArray, rewards: AnyArray, dtype: np.dtype) -> AnyArray | 
     """
     rewards = rewards if rewards.dtype.itemsize > dtype.itemsize else rewards.astype(dtype)
     bad = ~(abs(rewards) <= np.finfo(dtype).max)
-    known = isinstance(rewards, np.ndarray) and not is_traced(probs)
-    if known and bad.any() and (bad & (abs(rewards) < np.inf) & (np.asarray(probs) > 0)).any():
-        return None
+    if not is_traced(probs, rewards, bad) and bad.any():
+        lost = np.asarray(bad) & np.isfinite(np.asarray(rewards))
+        if (lost & (np.asarray(probs) > 0)).any():
+            return None
     return zeroed(rewards, bad).astype(dtype)
 
 
