@@ -18,10 +18,16 @@ from jax import Array, lax
 from softdp._backend.batching import batch_of, nbytes, raise_rank
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape
-from softdp._core.memory import free_memory, require_memory
+from softdp._core.memory import free_memory, require_memory, room_beside
 
-WORKING_COPIES = 3  # of a lane's Q, which no method can do without
+WORKING_COPIES = 2.1  # of a lane's Q; XLA plans this much for the leanest method
 VECTOR_LANES = 8  # blocks of even size are rounded up to whole vector registers
+
+
+def bytes_per_device(tree: object) -> int:
+    """The size of the leaves, of which those under a node with a `mesh` are split over it."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda x: hasattr(x, "mesh"))
+    return sum(nbytes(x) // (x.mesh.size if hasattr(x, "mesh") else 1) for x in parts)
 
 
 def block_width(kernel: Any, lanes: int, lane_bytes: int) -> int:
@@ -132,8 +138,11 @@ def map_groups[Fields, T](
         lane_bytes: the size of one lane's Q.
         inner: the axes that run inside a group; by default, all that the kernel is constant on.
     """
+    # Under risk, `lane_bytes` is that of a table, which `require_room` has counted already.
+    largest = max((nbytes(x, rank) for x in jax.tree.leaves(fields)), default=lane_bytes)
+    working = WORKING_COPIES * min(lane_bytes, largest)
     advice = "Free some of it, or use fewer states or actions."
-    require_memory(WORKING_COPIES * lane_bytes, "solving one lane", advice, free_memory)
+    require_memory(working, "solving one lane", advice, free_memory)
     batch = batch_of((kernel, fields), rank)
     shared = tuple(axis for axis, n in enumerate(batch_of(kernel, rank)) if n == 1)
     inner = shared if inner is None else inner
@@ -164,6 +173,14 @@ def map_groups[Fields, T](
         numbers = jnp.minimum(jnp.arange(turns * -(-groups // turns), dtype=np.int32), groups - 1)
         results = lax.map(jax.vmap(one), numbers.reshape(turns, -1))
         results = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:groups], results)
+
+    # Only here are the lanes of the caller's `vmap` known. Every caller reads the first result.
+    require_memory(
+        working + nbytes(jax.tree.leaves(results)[0]),
+        f"solving {math.prod(batch):,} lanes",
+        "Use fewer lanes, states or actions.",
+        lambda: room_beside(bytes_per_device(kernel) + min(lane_bytes, largest)),
+    )
 
     def arrange(x: Array) -> Array:
         x = x.reshape(outer_shape + inner_shape + x.shape[2:])

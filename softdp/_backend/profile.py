@@ -1,7 +1,7 @@
 """A profile holds everything that depends on the kind of device: sizes, and relative costs.
 
 None of these numbers can make an answer wrong. They only steer how the work is cut up, and which
-of several ways to do it is chosen.
+of several ways to do it is chosen, and how much memory is asked for.
 """
 
 import math
@@ -70,6 +70,7 @@ class Profile(NamedTuple):
     block_lanes: int  # a wider block gains nothing, and waits longer for its slowest lane
     group_bytes: int  # of the different models that are solved side by side
     scratch_entries: int  # of a temporary array that a chunk of a kernel's work may fill
+    tilted_tables: float  # `[S, A, K]` arrays that XLA plans for a sparse lane under risk
     chunk: Chunk  # of a sweep in memory
     stored_chunk: Chunk  # smaller, since it is one file, and is what an interruption loses
 
@@ -115,6 +116,7 @@ CPU = Profile(
     block_lanes=2**8,
     group_bytes=2**16,
     scratch_entries=2**16,
+    tilted_tables=4.4,
     chunk=Chunk(1 / 8, False, 2**30, 2**13),
     stored_chunk=Chunk(1 / 8, False, 2**28, 2**10),
     sweeps=(1, 8),
@@ -135,6 +137,7 @@ ACCELERATOR = Profile(
     block_lanes=2**16,
     group_bytes=2**28,
     scratch_entries=2**25,
+    tilted_tables=2.8,
     chunk=Chunk(1 / 4, True, math.inf, 2**16),
     stored_chunk=Chunk(1 / 4, True, 2**30, 2**14),
     sweeps=(3, 3),
@@ -149,5 +152,6 @@ ACCELERATOR = Profile(
 
 
 def profile() -> Profile:
-    """The profile of JAX's default device."""
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    """The profile of JAX's default device. `jit` keeps a trace for each `jax.default_device`."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    return CPU if getattr(device, "platform", device) == "cpu" else ACCELERATOR

@@ -19,7 +19,7 @@ from jax import Array, lax
 from softdp._backend.batching import nbytes
 from softdp._backend.profile import profile
 from softdp._core.loops import select, when
-from softdp._core.memory import free_memory
+from softdp._core.memory import can_spare, free_memory
 from softdp._linear import banded, sparse_lu
 from softdp._linear.system import Request, Solvers, System, system_matrix
 from softdp._transitions.base import Kernel
@@ -36,7 +36,7 @@ def dense_price(kernel: Kernel, states: int) -> float:
 
 def is_sparse(kernel: Kernel, states: int) -> bool:
     """Whether a sparse direct solver may be quicker than a dense one."""
-    return kernel.entries is not None and states >= profile().sparse_from
+    return states >= profile().sparse_from and kernel.listed_bytes() < math.inf
 
 
 def is_on_host(kernel: Kernel, states: int, solvers: Solvers) -> bool:
@@ -82,7 +82,8 @@ def _decline(request: Request) -> tuple[Array, Array]:
 def _banded(system: System, otherwise: Direct, request: Request) -> tuple[Array, Array]:
     """Try a cyclic reduction, and pass on the lanes whose matrices do not suit it."""
     states, lanes = request.rhs.shape
-    if banded.entries(states) * lanes > profile().block_memory * free_memory():
+    band_fits = banded.entries(states) * lanes <= profile().block_memory * free_memory()
+    if not (band_fits and can_spare(system.kernel.listed_bytes() * lanes, nbytes(system.kernel))):
         return otherwise(request)
     solve = functools.partial(banded.solve, system.kernel, system.transposed)
     x = jax.vmap(solve, -1, -1)(request.weights, request.rhs, request.deflated)

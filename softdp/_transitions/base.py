@@ -1,6 +1,7 @@
 """This is all that a solver may ask of the transitions, whatever their format."""
 
 import abc
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -11,11 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from softdp._backend.batching import nbytes
+from softdp._backend.blocks import bytes_per_device
 from softdp._backend.kernels import first_true, scatter_add, take, total
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape
 from softdp._core.loops import anywhere, only_if
-from softdp._core.memory import free_memory
+from softdp._core.memory import (
+    INDEX_LIMIT,
+    TooLargeError,
+    can_spare,
+    free_memory,
+    host_limit,
+    require_indices,
+    require_memory,
+    room_beside,
+)
 from softdp._transitions.rows import Rows
 
 type Linear = Callable[[Array], Array]  # from [S, L] to [S, L]
@@ -24,6 +36,8 @@ type Entries = tuple[
 ]  # flat lists of s·A + a, successor and probability
 
 TRIALS = 8  # enough for float32 to keep its promise at γ = 0.9995
+# XLA plans this many copies of Q, and of V, for a solve that iterates on a policy's chain.
+CHAIN_QS, CHAIN_VECTORS = 5, 12
 
 
 class Choice(NamedTuple):
@@ -77,6 +91,14 @@ class Kernel(abc.ABC):
         """If the format is sparse, a function that lists its entries."""
         return None
 
+    def listed_bytes(self) -> float:
+        """The size of what `entries` gives. It is infinite if they cannot be listed or numbered."""
+        with contextlib.suppress(TooLargeError):
+            listed = jax.eval_shape(_entries, self) if self.entries else None
+            if listed and listed[0].size < INDEX_LIMIT:
+                return nbytes(listed)
+        return math.inf
+
     def expected_change(self, value: Array) -> Array:
         """Σ P(s'|s, a) (value[s'] − value[s]), with less rounding than a difference of sums has.
 
@@ -118,6 +140,8 @@ class Kernel(abc.ABC):
         device = profile()
         if states > device.largest_factorisation or states**2 > device.block_memory * free_memory():
             return math.inf
+        if self.entries and not can_spare(self.listed_bytes(), nbytes(self)):
+            return math.inf
         return self.cost(1) * (device.costs.table_to_matrix if self.entries else states)
 
     def matrix(self, weights: Array) -> Array:
@@ -133,6 +157,7 @@ class Kernel(abc.ABC):
                 ..., 0
             ].T
         pairs, successors, probs = self.entries()
+        # `matrix_cost` keeps S² far below the largest int32.
         flat = jnp.zeros(states * states, weights.dtype)
         rows, amounts = lax.div(pairs, np.int32(actions)), take(weights.ravel(), pairs) * probs
         return scatter_add(flat, rows * states + successors, amounts).reshape(states, states)
@@ -149,7 +174,16 @@ class Kernel(abc.ABC):
 
     def chain(self, choice: Choice, transposed: bool) -> Chain:
         """The same for many applications. A deterministic choice gathers its rows once."""
-        if choice.lanes > 1 or (chosen_rows := self.chosen_rows) is None:
+        if choice.lanes > 1:
+            return self.weighted_chain(choice.weights(), transposed)
+        weights, table = jax.eval_shape(choice.weights), bytes_per_device(self)
+        states, actions, _ = weights.shape
+        vector = states * weights.dtype.itemsize
+        model, working = table + actions * vector, (CHAIN_QS * actions + CHAIN_VECTORS) * vector
+        advice = 'Use fewer states or actions. solve(method="value_iteration") needs less.'
+        require_memory(working, "solving one lane", advice, lambda: room_beside(model))
+        chosen_rows = self.chosen_rows
+        if chosen_rows is None or not can_spare(table / actions, model + working):
             return self.weighted_chain(choice.weights(), transposed)
 
         def gather() -> tuple[Kernel, Array]:
@@ -203,6 +237,23 @@ class Format(Kernel):
     @abc.abstractmethod
     def sample(self, key: Array, state: Array, action: Array) -> Array:
         """Draw one successor."""
+
+
+def _entries(kernel: Kernel) -> Entries:
+    assert kernel.entries is not None
+    return kernel.entries()
+
+
+def require_table(probs: AnyArray, entry_bytes: int, what: str, advice: str) -> None:
+    """Refuse a `[..., S, A, K]` table that is too large to number, to check or to keep."""
+    require_indices(math.prod(probs.shape[-3:-1]), "pairs of a state and an action in the table")
+    size = probs.size * entry_bytes
+    if isinstance(probs, np.ndarray):
+        # The host holds the rows as given and rescaled, which is in float64, and the model's copy.
+        require_memory(size + probs.size * (probs.itemsize + 8), what, advice, host_limit)
+        require_memory(size, what, advice)
+    else:
+        require_memory(2 * size, what, advice)
 
 
 def common_part(value: Array) -> Array:

@@ -7,16 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from softdp._backend.batching import nbytes
 from softdp._backend.kernels import materialised, product, take, total
 from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape
-from softdp._core.memory import require_memory
+from softdp._core.memory import can_spare
 from softdp._core.records import record, static
-from softdp._transitions.base import Chain, Choice, Format, Kernel
+from softdp._transitions.base import Chain, Choice, Format, Kernel, require_table
 from softdp._transitions.rows import Rows, normalise_rows
 from softdp._transitions.sparse import Sparse
 
 USE_SPARSE = "List only the successors, with softdp.Sparse(next_states, probs)."
+# XLA plans this many `[S, S]` matrices for an LU, and for a policy's chain and its transpose.
+LU_MATRICES, CHAIN_MATRICES = 3, 2
 
 
 @record
@@ -38,16 +41,23 @@ class Dense(Format):
 
     def normalised(self, states: int, actions: int, dtype: np.dtype) -> tuple[Format, Rows]:
         what = f"transitions, a dense array of shape {self.probs.shape},"
-        require_memory(2 * math.prod(self.probs.shape) * dtype.itemsize, what, USE_SPARSE)
+        require_table(self.probs, dtype.itemsize, what, USE_SPARSE)
         probs, rows = normalise_rows("transitions", self.probs, dtype)
         return Dense(probs), rows
 
     def scaled(self, factor: AnyArray | None) -> AnyArray:
         return self.probs if factor is None else self.probs * factor[..., None]
 
+    def _can_spare(self, matrices: int) -> bool:
+        """Whether there is room for so many `[S, S]` matrices beside each model's table."""
+        size = nbytes(self)
+        return can_spare(matrices * size / self.probs.shape[-2], size)
+
     def mixed(self, weights: Array) -> "Dense | None":
         if np.broadcast_shapes(weights.shape, self.probs.shape[:-1]) != self.probs.shape[:-1]:
             return None  # each policy would need a table of its own
+        if not self._can_spare(1 + LU_MATRICES):
+            return None  # the new table could not tell that this one leaves no room for its LU
         return Dense(total(weights[..., None] * self.probs, weights.ndim - 1, keepdims=True))
 
     def tabulated(self) -> Sparse:
@@ -74,13 +84,15 @@ class Dense(Format):
         return jax.random.choice(key, self.probs.shape[-1], p=self.probs[state, action])
 
     def matrix_cost(self, states: int) -> float:
+        if not self._can_spare(LU_MATRICES):
+            return math.inf
         return self.cost(1) * profile().costs.table_to_matrix
 
     def matrix(self, weights: Array) -> Array:
         return total(weights[..., None] * self.probs, 1)
 
     def chain(self, choice: Choice, transposed: bool) -> Chain:
-        if choice.lanes > 1:
+        if choice.lanes > 1 or not self._can_spare(CHAIN_MATRICES):
             return super().chain(choice, transposed)
         states, actions, _ = self.probs.shape
 

@@ -1,7 +1,6 @@
 """Sparse transitions list K successors for each state and action."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -14,9 +13,8 @@ from softdp._backend.profile import profile
 from softdp._core.arrays import AnyArray, Shape, as_array, namespace, pad_rank, zeroed
 from softdp._core.checks import common_batch
 from softdp._core.integers import wide_integers
-from softdp._core.memory import require_memory
 from softdp._core.records import record
-from softdp._transitions.base import Entries, Format
+from softdp._transitions.base import Entries, Format, require_table
 from softdp._transitions.rows import Fault, Rows, normalise_rows
 
 BANDWIDTH_SAMPLES = 16  # states; the estimate only steers a choice of solver
@@ -70,8 +68,9 @@ class Sparse(Format):
 
     def normalised(self, states: int, actions: int, dtype: np.dtype) -> tuple[Format, Rows]:
         successors, probs = self._arrays()
-        require_memory(
-            2 * math.prod(probs.shape) * (dtype.itemsize + 4),
+        require_table(
+            probs,
+            dtype.itemsize + 4,
             f"transitions, a Sparse table of shape {probs.shape},",
             "from_events and Operator describe a model without a table.",
         )
