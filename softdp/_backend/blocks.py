@@ -26,8 +26,12 @@ VECTOR_LANES = 8  # blocks of even size are rounded up to whole vector registers
 
 def bytes_per_device(tree: object) -> int:
     """The size of the leaves, of which those under a node with a `mesh` are split over it."""
-    parts = jax.tree.leaves(tree, is_leaf=lambda x: hasattr(x, "mesh"))
-    return sum(nbytes(x) // (x.mesh.size if hasattr(x, "mesh") else 1) for x in parts)
+
+    def is_split(node: object) -> bool:
+        return isinstance(getattr(node, "mesh", None), jax.sharding.Mesh)
+
+    parts = jax.tree.leaves(tree, is_leaf=is_split)
+    return sum(nbytes(x) // (x.mesh.size if is_split(x) else 1) for x in parts)
 
 
 def block_width(kernel: Any, lanes: int, lane_bytes: int) -> int:

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from softdp._core import memory
 from softdp._linear.direct import is_sparse
 from softdp._model.mdp import arrays_of
 from softdp._transitions.pooled import Pooled
+from softdp._transitions.sharded import Sharded
 
 GIB = 2**30
 H100 = int(59.3 * GIB)  # the share of the card that JAX takes
@@ -157,8 +159,7 @@ def test_a_compressed_table_is_not_written_out_for_a_shortcut(card):
 
 
 def test_a_sharded_table_counts_for_one_device():
-    sharded = jax.tree_util.Partial(print, shaped(8, 100))
-    sharded.mesh = SimpleNamespace(size=8)
+    sharded = Sharded(table(8, 5, 2, 5), mock.Mock(jax.sharding.Mesh, size=8), 40)
     assert bytes_per_device((sharded, shaped(10))) == 440
 
 
