@@ -1,4 +1,7 @@
-"""This suite checks the bounds on a device, and measures it. It needs no optional package."""
+"""This suite checks the bounds on a device, and measures it. It needs no optional package.
+
+Without an accelerator, it runs the accelerator's programs on the CPU.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,14 +12,15 @@ import numpy as np
 
 import softdp
 from benchmarks import models, peers, textbook
+from benchmarks.counter import as_accelerator
 from benchmarks.harness import Row, measure, once
 from softdp import problems
 
-# States of the sparse model, states and lanes of the dense one, and lanes of a sweep.
+# States of the sparse model, states and lanes of the dense one, and side and lanes of a sweep.
 SIZES = {
-    "tiny": (30, 20, 4, 64),
-    "cpu": (500_000, 1000, 256, 256),
-    "gpu": (4_000_000, 8192, 4096, 4096),
+    "tiny": (30, 20, 4, 4, 64),
+    "cpu": (100_000, 500, 64, 25, 128),
+    "gpu": (4_000_000, 8192, 4096, 50, 4096),
 }
 
 
@@ -92,6 +96,9 @@ def single_solves(scale: str) -> Iterator[Row]:
         tables |= {
             "garnet(1000,4,3,.9)": models.garnet(1000, 4, 3, 0.9),
             "grid(50,.99)": models.grid(50, 0.99),
+        }
+    if scale == "gpu":
+        tables |= {
             "grid(300,.99)": models.grid(300, 0.99),
             "replacement(5000,.999)": models.replacement(5000, 0.999),
         }
@@ -101,9 +108,18 @@ def single_solves(scale: str) -> Iterator[Row]:
 
 
 def suite(scale: str) -> Iterator[Row]:
+    if jax.default_backend() != "cpu":
+        yield from comparisons(scale)
+        return
+    print("  There is no GPU, so its programs run on the CPU. The times say nothing of a GPU.")
+    with as_accelerator():
+        yield from (dataclasses.replace(row, target=None, notes={}) for row in comparisons(scale))
+
+
+def comparisons(scale: str) -> Iterator[Row]:
     yield from checks(scale)
     yield from single_solves(scale)
-    states, dense_states, lanes, sweep = SIZES[scale]
+    states, dense_states, lanes, side, sweep = SIZES[scale]
     key = jax.random.key(0)
 
     mdp = jax.jit(lambda key: problems.garnet(key, states, 5, 20, 0.9))(key)
@@ -123,4 +139,4 @@ def suite(scale: str) -> Iterator[Row]:
     work = f"dense {dense_states}×8, {lanes:,} temperatures"
     yield against_textbook(work, mdp, jnp.geomspace(1e-3, 10, lanes), notes)
 
-    yield against_expert(4 if scale == "tiny" else 50, sweep)
+    yield against_expert(side, sweep)
