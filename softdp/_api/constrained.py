@@ -5,6 +5,7 @@ policies found so far, which gives the next prices. The last solve bounds the op
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from softdp._api.options import Alpha, Options, lane_options, task
 from softdp._api.solve import solve_arrays
 from softdp._api.steps import blank_terminal
 from softdp._backend.batching import broadcast_map, raise_rank
+from softdp._backend.kernels import product
 from softdp._core.arrays import AnyArray, as_array, concrete, lenient, pad_rank, widen
 from softdp._core.checks import Checks, first_index, shaped, subscript
 from softdp._core.derivatives import per_entry, repair, without_derivative
@@ -41,12 +43,15 @@ from softdp._model.results import Certified, Solution, report
 from softdp._model.validation import require_discount
 from softdp._regularisers.base import Regulariser
 from softdp._regularisers.shannon import SHANNON
+from softdp._solvers.derivative import discounted_next_value
 from softdp._solvers.master import Master
 
 POLICIES_PER_ROW = 6  # of the linear program; with fewer, it forgets cuts that it needs again
 ROUNDS_PER_ROW = 200  # the default `max_iter`
 GOAL_AIMS = 2  # a round must gain this many times the accuracy of its solves
-SLACK_AIMS = 8  # budgets are relaxed by this many, so that the least reachable cost is reachable
+SLACK_AIMS = 4  # costs and budgets yield by this many, so that the least cost is reachable
+HEADROOM = 64  # budgets, prices and priced values stay this many times below overflow
+SETTLED_ROUNDINGS = 8  # an occupancy is settled when a step changes no state by more
 TOL_SHARE = 1 / 2  # for the search; the rest is for the bounds of the last solves
 
 
@@ -109,7 +114,8 @@ def solve_constrained(
     Args:
         mdp: A model, or a batch of models, with a discount below 1 or a horizon.
         costs: `[..., C, S, A]`. Those of terminal states and forbidden actions are ignored.
-        budgets: `[..., C]`. They are kept to within 10⁻⁹ of the costs' size (in float32, 10⁻⁵).
+        budgets: `[..., C]`. Each is kept to within 10⁻⁹ (in float32, 10⁻⁴) of its size plus the
+            discounted |cost| of the policy that is returned. `inf` sets no limit.
         alpha: `[...]` temperatures ≥ 0, as in `solve`.
         tol: `[...]`, the largest `gap` to accept. By default the search goes as far as the
             precision allows.
@@ -147,26 +153,31 @@ def solve_constrained(
         used if model.terminal is None else used & ~as_array("terminal", model.terminal)[..., None]
     )
     used = used.any(model.rank) if model.timed else used
-    bad = ~(abs(costs) <= np.finfo(dtype).max)
+    top = float(np.finfo(dtype).max)
+    bad = ~(abs(costs) <= top)
     checks.refuse(
         "costs", bad & used[..., None, :, :], costs, f"is {{}}; it must be finite in {dtype}", 3
     )
-    budgets = checks.finite("budgets", budgets, dtype, 1)
+    rule = f"finite in {dtype}, or inf"
+    budgets = checks.within("budgets", widen(budgets, dtype), -top, np.inf, rule, 1)
     require_discount(checks, model, "solve_constrained")
     rank = options.alpha.ndim
-    given = pad_rank(repair(widen(costs, dtype), bad, 0.0), rank + 3), pad_rank(budgets, rank + 1)
-    arrays = (x.astype(dtype) for x in (*given, pad_rank(mdp.initial, rank + 1)))
+    costs = pad_rank(repair(widen(costs, dtype), bad, 0.0), rank + 3)
+    limits = pad_rank(budgets.clip(max=top / HEADROOM), rank + 1)
+    arrays = (x.astype(dtype) for x in (costs, limits, pad_rank(mdp.initial, rank + 1)))
     options = options._replace(valid=options.valid & checks.valid)
     result = _solve(raise_rank(model, rank - model.rank), options, *arrays)
 
     status = concrete(result.status)
-    if (
-        strict
-        and status is not None
-        and (status == INFEASIBLE).any()
-        and not (status == INVALID).any()
-    ):
-        raise ConvergenceError(_impossible(mdp, given[0], budgets, result, status), result)
+    if strict and status is not None and not (status == INVALID).any():
+        if (status == INFEASIBLE).any():
+            raise ConvergenceError(_impossible(mdp, costs, budgets, result, status), result)
+        unresolved = (status == PRECISION_LIMIT) & np.isinf(np.asarray(concrete(result.gap)))
+        if unresolved.any():
+            lane = first_index(unresolved, status.shape)
+            text = f"{dtype} cannot resolve the best policy within the budgets. Loosen them"
+            text += ", or use float64" if dtype == np.float32 else ""
+            raise ConvergenceError(f"{subscript('lane', lane)}: {text}" if lane else text, result)
     return report(result, ("policy", "value", "costs", "prices"), strict)
 
 
@@ -193,23 +204,36 @@ def _impossible(
     return f"{subscript('lane', lane)}: {text}" if lane else text
 
 
+def _changed(model: ModelArrays, change: Callable[[Array], Array]) -> ModelArrays:
+    """The model with a change to every finite amount that it pays."""
+
+    def finite(x: Array) -> Array:
+        return jnp.where(x > -jnp.inf, change(jnp.where(x > -jnp.inf, x, 0)), x)
+
+    paid = {name: getattr(model, name) for name in ("rewards", "final_value", "terminal_value")}
+    return dataclasses.replace(model, **jax.tree.map(finite, paid))
+
+
 def _paid(model: ModelArrays, share: Array | float, extra: Array) -> ModelArrays:
     """The model that pays `[...]` shares of its own rewards, and `[..., S, A]` more."""
-    share = jnp.asarray(share, extra.dtype)
+    shares = jnp.asarray(share, extra.dtype)
     extra = blank_terminal(extra[..., None, :, :] if model.timed else extra, model.terminal)
-
-    def scaled(x: Array) -> Array:
-        return jnp.where(x > -jnp.inf, per_entry(share, x) * jnp.where(x > -jnp.inf, x, 0), x)
-
-    names = "rewards", "final_value", "terminal_value"
-    paid = jax.tree.map(scaled, {name: getattr(model, name) for name in names})
-    paid["rewards"] += extra
-    return dataclasses.replace(model, **paid, criteria=("discounted",))
+    model = _changed(model, lambda x: per_entry(shares, x) * x)
+    return dataclasses.replace(model, rewards=model.rewards + extra, criteria=("discounted",))
 
 
 def _from_start(model: ModelArrays, initial: Array, value: Array) -> Array:
     first = value if model.horizon is None else value[..., 0, :]
     return (jnp.where(initial > 0, first, 0) * initial).sum(-1)
+
+
+class Collected(NamedTuple):
+    """A policy's value and its C costs, from the start."""
+
+    sums: Array  # [1 + C]
+    sizes: Array  # [1 + C], the same with every term counted by its size
+    bounds: Array  # [1 + C], on the errors in any state
+    status: Array
 
 
 class Problem(NamedTuple):
@@ -221,6 +245,10 @@ class Problem(NamedTuple):
     budgets: Array
     initial: Array
 
+    @property
+    def lifetime(self) -> Array | int:
+        return self.model.horizon or 1 / self.model.one_minus_discount
+
     def _options(self, share: Array) -> Options:
         """Those of an inner solve, which has its default accuracy and this share of the bonus."""
         alpha, alphas = jax.tree.map(
@@ -230,122 +258,168 @@ class Problem(NamedTuple):
 
     def priced(self, share: Array, prices: Array, init: Array) -> Solution:
         """The best policy for a share of the value, less the costs at these prices."""
-        model = _paid(self.model, share, -(prices[:, None, None] * self.costs).sum(0))
+        most = jnp.finfo(prices.dtype).max / HEADROOM / self.lifetime / len(prices)
+        charges = (prices[:, None, None] * self.costs).clip(-most, most)
+        model = _paid(self.model, share, -charges.sum(0))
         options = self._options(share)._replace(init=init if model.horizon is None else None)
         return solve_arrays("auto", model, options)
 
-    def collected(self, policy: Array) -> tuple[Array, Array, Array]:
-        """`[1 + C]`: a policy's value and costs from the start, their bounds and statuses."""
-        share = jnp.eye(1, 1 + len(self.costs), dtype=policy.dtype)[0]
-        lanes = raise_rank(self, 1)
-        model = _paid(lanes.model, share, jnp.pad(self.costs, [(1, 0), (0, 0), (0, 0)]))
+    def collected(self, policy: Array) -> Collected:
+        """Evaluate the rewards and each cost, and in further lanes their negative parts."""
+        rows, lanes = 1 + len(self.costs), raise_rank(self, 1)
+        index = jnp.arange(2 * rows)
+        costs = jnp.pad(self.costs, [(1, 0), (0, 0), (0, 0)])[index % rows]
+        model = _changed(
+            _paid(lanes.model, index % rows == 0, costs),
+            lambda x: jnp.where(per_entry(index < rows, x), x, jnp.maximum(-x, 0)),
+        )
         ended = self.model.at(0).terminal
         if ended is not None:  # a terminal state keeps only its first action
             policy = jnp.where(ended[:, None], np.arange(policy.shape[-1]) == 0, policy)
-        result = under_policy(model, *task(model, lanes._options(share)), policy[None])[0]
-        return _from_start(model, self.initial, result.value), result.error_bound, result.status
+        result = under_policy(model, *task(model, lanes._options(index == 0)), policy[None])[0]
+        sums, negative = _from_start(model, self.initial, result.value).reshape(2, rows)
+        sizes = jnp.abs(sums + negative) + jnp.abs(negative)
+        return Collected(sums, sizes, result.error_bound[:rows], result.status.max())
 
 
 class Search(NamedTuple):
     """How far one lane has come."""
 
     master: Master
-    policies: Array  # [M, S, A], of the master's real columns
-    unit: Array  # [C], in which costs are counted
+    policies: Array  # [M, S, A], of the master's columns
     last: Solution
     prices: Array  # of that solve
+    scale: Array  # the size of the value and the priced costs of that solve's policy
     rounds: Array
     status: Array
 
 
 def _searched(problem: Problem) -> Search:
     budgets, options, rows = problem.budgets, problem.options, len(problem.budgets) + 1
-    aim = precision(budgets.dtype).aim
+    figures, dearest = precision(budgets.dtype), jnp.finfo(budgets.dtype).max / HEADROOM
     most = ROUNDS_PER_ROW * rows if options.max_iter is None else options.max_iter
 
     def round_(old: Search) -> Search:
         feasible, first = old.master.feasible, old.rounds == 0
-        prices = jnp.maximum(old.master.duals()[:-1], 0) / old.unit
-        share = (feasible | first).astype(budgets.dtype)
+        prices, share = old.master.duals[:-1].clip(0, dearest), feasible.astype(budgets.dtype)
         last = problem.priced(share, prices, old.last.value)
-        sums, _, statuses = problem.collected(last.policy)
-        typical = jnp.abs(problem.costs).mean((1, 2))
-        unit = jnp.where(first, jnp.abs(sums[1:]) + jnp.where(typical > 0, typical, 1), old.unit)
-        excess = (sums[1:] - budgets) / unit - SLACK_AIMS * aim
+        # A chance this small adds no value, and its cost might underflow and so pass for 0.
+        policy = jnp.where(last.policy < figures.roundoff**2, 0, last.policy)
+        sums, sizes, _, evaluated = problem.collected(policy)
+        spans = sizes[1:] + jnp.abs(budgets)
+        excess = sums[1:] - budgets - SLACK_AIMS * figures.aim * spans
         master, place = old.master.with_policy(excess, sums[0], old.rounds)
 
-        scale = share * jnp.abs(last.value).max(where=last.value > -jnp.inf, initial=0)
-        goal = GOAL_AIMS * aim * (scale + (prices * (unit + jnp.abs(budgets))).sum())
+        scale = share * sizes[0] + product(prices, spans)
+        goal = GOAL_AIMS * figures.aim * scale
         if options.tol is not None:
             goal = jnp.maximum(goal, share * TOL_SHARE * options.tol)
         done = ~first & (master.gains()[place] <= goal)
-        worst = jnp.maximum(last.status, statuses.max())
+        # If even the cheapest policy at these prices costs more than the budgets, they all do.
+        done &= feasible | (product(prices, excess) > 0)
+        master = select(done, master, master.optimised())
         status = first_that_holds(
             (done & feasible, CONVERGED),
             (done, INFEASIBLE),
+            (~first & (master.basis == old.master.basis).all(), PRECISION_LIMIT),
             (old.rounds + 1 >= most, MAX_ITER),
             otherwise=RUNNING,
         )
-        master = select(done, master, master.optimised())
-        policies = old.policies.at[place - master.first].set(last.policy)
+        policies = old.policies.at[place - master.first].set(policy)
+        worst = jnp.maximum(last.status, evaluated)
         status = jnp.where(worst == CONVERGED, status, worst)
-        return Search(master, policies, unit, last, prices, old.rounds + 1, status)
+        return Search(master, policies, last, prices, scale, old.rounds + 1, status)
 
     nothing, states = jnp.zeros_like(budgets), jnp.zeros_like(problem.initial)
     shapes = jax.eval_shape(problem.priced, nothing[0], nothing, states)
     last = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     master = Master.empty(len(budgets), POLICIES_PER_ROW * rows, budgets.dtype)
     policies = jnp.zeros((POLICIES_PER_ROW * rows, *last.q.shape), budgets.dtype)
-    start = Search(master, policies, nothing + 1, last, nothing, jnp.int32(0), jnp.int32(RUNNING))
+    start = Search(master, policies, last, nothing, nothing[0], jnp.int32(0), jnp.int32(RUNNING))
     return lax.while_loop(lambda state: state.status == RUNNING, round_, start)
+
+
+def _visits(problem: Problem, policies: Array) -> Array:
+    """The occupancies of `[N, S, A]` policies, with each state accurate to its own size.
+
+    A policy may do anything in a state that it never visits, so noise there must not count as a
+    visit. Steps of the chain restore the states that are within the noise of the linear solve.
+    """
+    lanes, figures = raise_rank(problem, 1), precision(policies.dtype)
+    model = dataclasses.replace(lanes.model, criteria=("discounted",))
+    options = lanes._options(jnp.ones(1, policies.dtype))
+    visits = occupancy_arrays(model, lanes.initial, policies, options)[0]
+    if model.horizon is not None:  # these come from steps of the chain already
+        return visits
+    operator, states = task(model, options)[0], visits.sum(-1)
+    inflow = jax.vjp(lambda value: discounted_next_value(operator, value), states)[1]
+    most = -np.log(np.finfo(policies.dtype).tiny) * problem.lifetime  # any noise underflows by then
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        old, _, count = state
+        new = lanes.initial + inflow(blank_terminal(old[..., None] * policies, model.terminal))[0]
+        moved = jnp.abs(new - old) > SETTLED_ROUNDINGS * figures.roundoff * new
+        # Until all are reached, a step only gives the newly reached states their solved values.
+        reached = (old == 0) & (new > 0)
+        new = jnp.where(reached.any(), jnp.where(reached, jnp.maximum(states, new), old), new)
+        return new, moved.any() & (count < most), count + 1
+
+    certain = states > figures.worst_linear_error * states.max(-1, keepdims=True)
+    start = jnp.where(certain, states, 0), jnp.array(True), jnp.int32(0)
+    return lax.while_loop(lambda state: state[1], step, start)[0][..., None] * policies
 
 
 def _mixed(problem: Problem, search: Search) -> Array:
     """The one policy whose occupancy is that of the master's mixture."""
-    master, lanes = search.master, raise_rank(problem, 1)
+    master = search.master
     policies = search.policies[jnp.maximum(master.basis - master.first, 0)]
-    one = jnp.ones(1, policies.dtype)
-    model = dataclasses.replace(lanes.model, criteria=("discounted",))
-    visits = occupancy_arrays(model, lanes.initial, policies, lanes._options(one))[0]
-    weights = per_entry(master.weights(), visits)
+    weights = per_entry(master.weights(), policies)
     # A state that is never visited may do anything that the mixture does.
-    visits = (weights * jnp.maximum(visits, 0)).sum(0)
+    visits = (weights * _visits(problem, policies)).sum(0)
     visits = jnp.where(visits.sum(-1, keepdims=True) > 0, visits, (weights * policies).sum(0))
     return visits / visits.sum(-1, keepdims=True)
+
+
+def _gap(problem: Problem, search: Search, found: Collected) -> Array:
+    """How far the value found may be from the optimum."""
+    prices, budgets, figures = search.prices, problem.budgets, precision(search.prices.dtype)
+    upper = _from_start(problem.model, problem.initial, search.last.value)
+    upper += product(prices, budgets)
+    # A bound covers even the states that are never visited, so the accuracy promised to the start
+    # may be the tighter of the two.
+    accuracy = jnp.maximum(figures.promise, figures.roundoff * problem.lifetime)
+    errors = jnp.minimum(found.bounds, accuracy * found.sizes)
+    gap = jnp.abs(upper - found.sums[0]) + errors[0]
+    gap += jnp.minimum(search.last.error_bound, accuracy * search.scale)
+    # Pricing the costs in rounds each reward, by C + 2 roundings of the sizes that it adds up.
+    gap += (len(prices) + 2) * figures.roundoff * (search.scale + found.sizes[0])
+    return gap + product(prices, jnp.maximum(found.sums[1:] - budgets, 0) + errors[1:])
 
 
 def _solve_lane(problem: Problem) -> ConstrainedSolution:
     fixed = lax.stop_gradient(problem)
     search = _searched(fixed)
-    policy, prices, last = _mixed(fixed, search), search.prices, search.last
-    sums, bounds, statuses = problem.collected(policy)
+    policy, prices, budgets = _mixed(fixed, search), search.prices, fixed.budgets
+    found = problem.collected(policy)
     # The optimum moves as the Lagrangian does at this policy and these prices.
-    lagrangian = sums[0] - (prices * (sums[1:] - problem.budgets)).sum()
-    moved, sums = lagrangian - lax.stop_gradient(lagrangian), lax.stop_gradient(sums)
+    lagrangian = found.sums[0] - (prices * (found.sums[1:] - problem.budgets)).sum()
+    moved, found = lagrangian - lax.stop_gradient(lagrangian), lax.stop_gradient(found)
 
-    charged = (prices * fixed.budgets).sum()
-    upper = _from_start(fixed.model, fixed.initial, last.value) + charged
-    # Pricing the costs in rounds each reward, by C + 2 roundings of the sizes that it adds up.
-    lifetime = fixed.model.horizon or 1 / fixed.model.one_minus_discount
-    steps = jnp.abs(_paid(fixed.model, 1.0, jnp.zeros_like(fixed.costs[0])).rewards)
-    steps = (
-        steps.max(where=steps < jnp.inf, initial=0)
-        + (prices[:, None, None] * jnp.abs(fixed.costs)).sum(0).max()
+    value, costs = found.sums[0], found.sums[1:]
+    allowed = precision(budgets.dtype).promise * (found.sizes[1:] + jnp.abs(budgets))
+    status = first_that_holds(
+        (search.status != CONVERGED, search.status),
+        (found.status != CONVERGED, found.status),
+        ((costs - budgets <= allowed).all(), CONVERGED),
+        otherwise=PRECISION_LIMIT,
     )
-    sizes = lifetime * steps + jnp.abs(upper) + (prices * jnp.abs(fixed.budgets)).sum()
-    rounding = (len(prices) + 2) * precision(prices.dtype).roundoff * sizes
-    gap = jnp.abs(upper - sums[0]) + last.error_bound + bounds[0] + rounding
-    gap += (prices * (jnp.maximum(sums[1:] - fixed.budgets, 0) + bounds[1:])).sum()
-    gap = lax.stop_gradient(
-        jnp.where(search.master.feasible & (search.status == CONVERGED), gap, jnp.inf)
-    )
-    status = jnp.where(search.status == CONVERGED, statuses.max(), search.status)
+    gap = jnp.where(status == CONVERGED, _gap(fixed, search, found), jnp.inf)
     if fixed.options.tol is not None:
         status = jnp.where(
             (status == CONVERGED) & (gap > fixed.options.tol), PRECISION_LIMIT, status
         )
-    others = (without_derivative(x, moved) for x in (policy, sums[1:], prices))
-    return ConstrainedSolution(gap, search.rounds, status, next(others), sums[0] + moved, *others)
+    others = (without_derivative(x, moved) for x in (policy, costs, prices))
+    return ConstrainedSolution(gap, search.rounds, status, next(others), value + moved, *others)
 
 
 @jax.jit
