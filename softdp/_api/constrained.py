@@ -317,11 +317,14 @@ def _searched(problem: Problem) -> Search:
         done = ~first & (master.gains()[place] <= goal)
         # If even the cheapest policy at these prices costs more than the budgets, they all do.
         done &= feasible | (product(prices, excess) > 0)
-        master = select(done, master, master.optimised())
+        # Only rounding can make a policy seem to gain and yet add nothing to the program.
+        stuck = old.master.holds(excess, sums[0])
+        master = select(done | stuck, master, master.optimised())
+        stuck |= ~first & (master.basis == old.master.basis).all()
         status = first_that_holds(
-            (done & feasible, CONVERGED),
+            ((done | stuck) & feasible, CONVERGED),
             (done, INFEASIBLE),
-            (~first & (master.basis == old.master.basis).all(), PRECISION_LIMIT),
+            (stuck, PRECISION_LIMIT),
             (old.rounds + 1 >= most, MAX_ITER),
             otherwise=RUNNING,
         )
@@ -348,7 +351,9 @@ def _visits(problem: Problem, policies: Array) -> Array:
     lanes, figures = raise_rank(problem, 1), precision(policies.dtype)
     model = dataclasses.replace(lanes.model, criteria=("discounted",))
     options = lanes._options(jnp.ones(1, policies.dtype))
-    visits = occupancy_arrays(model, lanes.initial, policies, options)[0]
+    largest = jnp.abs(problem.costs).max((1, 2), keepdims=True)
+    uses = (jnp.abs(problem.costs) / jnp.where(largest > 0, largest, 1)).sum(0)
+    visits = occupancy_arrays(_paid(model, 0.0, uses[None]), lanes.initial, policies, options)[0]
     if model.horizon is not None:  # these come from steps of the chain already
         return visits
     operator, states = task(model, options)[0], visits.sum(-1)
@@ -380,8 +385,8 @@ def _mixed(problem: Problem, search: Search) -> Array:
     return visits / visits.sum(-1, keepdims=True)
 
 
-def _gap(problem: Problem, search: Search, found: Collected) -> Array:
-    """How far the value found may be from the optimum."""
+def _judged(problem: Problem, search: Search, found: Collected) -> tuple[Array, Array]:
+    """The gap and the status of the policy that is returned."""
     prices, budgets, figures = search.prices, problem.budgets, precision(search.prices.dtype)
     upper = _from_start(problem.model, problem.initial, search.last.value)
     upper += product(prices, budgets)
@@ -393,31 +398,33 @@ def _gap(problem: Problem, search: Search, found: Collected) -> Array:
     gap += jnp.minimum(search.last.error_bound, accuracy * search.scale)
     # Pricing the costs in rounds each reward, by C + 2 roundings of the sizes that it adds up.
     gap += (len(prices) + 2) * figures.roundoff * (search.scale + found.sizes[0])
-    return gap + product(prices, jnp.maximum(found.sums[1:] - budgets, 0) + errors[1:])
+    excess, spans = found.sums[1:] - budgets, found.sizes[1:] + jnp.abs(budgets)
+    gap += product(prices, jnp.maximum(excess, 0) + errors[1:])
+
+    tol = problem.options.tol
+    allowed = accuracy * (search.scale + found.sizes[0] + product(prices, spans))
+    near = upper - found.sums[0] <= (allowed if tol is None else jnp.maximum(allowed, tol))
+    status = first_that_holds(
+        (search.status != CONVERGED, search.status),
+        (found.status != CONVERGED, found.status),
+        (near & (excess <= figures.promise * spans).all(), CONVERGED),
+        otherwise=PRECISION_LIMIT,
+    )
+    gap = jnp.where(status == CONVERGED, gap, jnp.inf)
+    if tol is not None:
+        status = jnp.where((status == CONVERGED) & (gap > tol), PRECISION_LIMIT, status)
+    return gap, status
 
 
 def _solve_lane(problem: Problem) -> ConstrainedSolution:
     fixed = lax.stop_gradient(problem)
     search = _searched(fixed)
-    policy, prices, budgets = _mixed(fixed, search), search.prices, fixed.budgets
+    policy, prices = _mixed(fixed, search), search.prices
     found = problem.collected(policy)
     # The optimum moves as the Lagrangian does at this policy and these prices.
     lagrangian = found.sums[0] - (prices * (found.sums[1:] - problem.budgets)).sum()
     moved, found = lagrangian - lax.stop_gradient(lagrangian), lax.stop_gradient(found)
-
-    value, costs = found.sums[0], found.sums[1:]
-    allowed = precision(budgets.dtype).promise * (found.sizes[1:] + jnp.abs(budgets))
-    status = first_that_holds(
-        (search.status != CONVERGED, search.status),
-        (found.status != CONVERGED, found.status),
-        ((costs - budgets <= allowed).all(), CONVERGED),
-        otherwise=PRECISION_LIMIT,
-    )
-    gap = jnp.where(status == CONVERGED, _gap(fixed, search, found), jnp.inf)
-    if fixed.options.tol is not None:
-        status = jnp.where(
-            (status == CONVERGED) & (gap > fixed.options.tol), PRECISION_LIMIT, status
-        )
+    value, costs, (gap, status) = found.sums[0], found.sums[1:], _judged(fixed, search, found)
     others = (without_derivative(x, moved) for x in (policy, costs, prices))
     return ConstrainedSolution(gap, search.rounds, status, next(others), value + moved, *others)
 

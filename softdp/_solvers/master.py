@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.kernels import product
+from softdp._backend.kernels import materialised, product
 
 PIVOTS_PER_COLUMN = 2  # a limit, in case degenerate pivots cycle
 ROUNDINGS = 4  # a sum within this many roundings of its terms may be nothing but rounding
 SCALINGS = 3  # each inverse gives better amounts, by which the rows are scaled for the next
+CORRECTIONS = 4  # of a solution by its residual, after which its small entries are accurate too
 RANGE_SHARE = 0.6  # of the exponent's range, for a scaled entry; the rest is for its products
 
 
@@ -52,8 +53,9 @@ class Master(NamedTuple):
         return (self.amounts >= 0).all()
 
     def weights(self) -> Array:
-        """`[C + 1]`: those of the basis in the mixture, and 0 for the slacks."""
-        weights = jnp.where(self.basis >= self.first, jnp.maximum(self.amounts, 0), 0)
+        """`[C + 1]`: those of the basis in the mixture, and 0 for slacks and underflows."""
+        counts = (self.basis >= self.first) & (self.amounts > jnp.finfo(self.amounts.dtype).tiny)
+        weights = jnp.where(counts, self.amounts, 0)
         return weights / weights.sum()
 
     def _objective(self) -> Array:
@@ -70,6 +72,11 @@ class Master(NamedTuple):
         noise = _noise(jnp.abs(objective) + product(jnp.abs(self.duals), jnp.abs(self.columns)))
         known = (self.ages >= 0) | (np.arange(len(gains)) < self.first)
         return jnp.where(known & (gains >= noise), gains, 0).at[self.basis].set(0)
+
+    def holds(self, excess: Array, value: Array) -> Array:
+        """Whether such a policy is in the program already."""
+        same = (self.columns[:-1] == excess[:, None]).all(0) & (self.values == value)
+        return (same & (self.ages >= 0))[self.first :].any()
 
     def with_policy(self, excess: Array, value: Array, round_: Array) -> tuple["Master", Array]:
         """The program with one more policy in place of the longest unused, and its column."""
@@ -121,6 +128,13 @@ def _noise(terms: Array) -> Array:
     return ROUNDINGS * jnp.finfo(terms.dtype).eps * terms
 
 
+def _refined(matrix: Array, inverse: Array, target: Array) -> Array:
+    def corrected(_: Array, x: Array) -> Array:
+        return x + product(inverse, target - product(matrix, x))
+
+    return lax.fori_loop(0, CORRECTIONS, corrected, jnp.zeros_like(target))
+
+
 def _least_share(like: Array) -> float:
     return float(jnp.finfo(like.dtype).tiny) ** RANGE_SHARE
 
@@ -134,20 +148,24 @@ class Basis(NamedTuple):
 
     matrix: Array
     inverse: Array
-    scales: Array
+    scales: Array  # that divide the rows
+    peaks: Array  # that then divide the columns
 
     @staticmethod
     def of(columns: Array) -> "Basis":
         def scaled(_: Array, old: Basis) -> Basis:
-            amounts = jnp.fmax(jnp.abs(old.inverse[:, -1] / old.scales[-1]), _least_share(columns))
+            amounts = jnp.abs(old.inverse[:, -1]) / old.scales[-1] / old.peaks
+            amounts = jnp.fmax(amounts, _least_share(columns))
             scales = product(sizes, jnp.minimum(amounts, 1))
             scales = jnp.where(sizes.any(1), jnp.maximum(scales, least), 1)
             matrix = columns / scales[:, None]
-            return Basis(matrix, jnp.linalg.inv(matrix), scales)
+            peaks = jnp.abs(matrix).max(0)
+            matrix = materialised(matrix) / peaks
+            return Basis(matrix, jnp.linalg.inv(matrix), scales, peaks)
 
         sizes, ones = jnp.abs(columns) * columns[-1], jnp.ones_like(columns)  # without the slacks
         least = jnp.finfo(columns.dtype).tiny / jnp.finfo(columns.dtype).eps
-        return lax.fori_loop(0, SCALINGS, scaled, Basis(ones, ones, ones[0]))
+        return lax.fori_loop(0, SCALINGS, scaled, Basis(ones, ones, ones[0], ones[0]))
 
     def shrunk(self, column: Array) -> Array:
         """A positive multiple of the column in scaled rows, found without overflow."""
@@ -158,10 +176,10 @@ class Basis(NamedTuple):
 
     def solve(self, column: Array) -> Array:
         """The amounts of the basis that add up to a scaled column; 0 where they are within rounding."""
-        x = product(self.inverse, column)
-        x += product(self.inverse, column - product(self.matrix, x))
+        x = _refined(self.matrix, self.inverse, column)
         noise = _noise(product(jnp.abs(self.inverse), product(jnp.abs(self.matrix), jnp.abs(x))))
-        return jnp.where(jnp.abs(x) > noise, x, 0)
+        size = jnp.maximum(jnp.abs(x) / self.peaks, jnp.finfo(x.dtype).tiny)  # to keep its sign
+        return jnp.where(jnp.abs(x) > noise, jnp.sign(x) * size, 0)
 
     def amounts(self) -> Array:
         """Those of the mixture, whose excesses and slacks sum to 0 and whose weights sum to 1."""
@@ -169,6 +187,4 @@ class Basis(NamedTuple):
 
     def duals(self, objective: Array) -> Array:
         """The prices of the rows at which each basic column is worth its objective."""
-        y = product(objective, self.inverse)
-        y += product(objective - product(y, self.matrix), self.inverse)
-        return y / self.scales
+        return _refined(self.matrix.T, self.inverse.T, objective / self.peaks) / self.scales
