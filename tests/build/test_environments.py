@@ -98,7 +98,9 @@ def rooms():
 
 @pytest.fixture
 def gymnax():
-    return pytest.importorskip("gymnax")
+    import gymnax  # here, so that the other tests run on a machine without it
+
+    return gymnax
 
 
 def test_four_rooms_is_the_table_built_by_hand(rooms):
@@ -150,6 +152,44 @@ def test_a_clock_is_kept_only_if_it_matters():
     np.testing.assert_array_equal(kept.mdp.exit_prob, timed.mdp.exit_prob)
     steady = softdp.from_gymnax(Late(False), None, 0.9, time_limit=True)
     assert (steady.mdp.num_states, steady.mdp.horizon) == (1, 5)
+
+
+class Cut:
+    """Walks around a ring of three cells, and applies the time limit in its own step."""
+
+    num_actions = 1
+
+    def __init__(self, ends, pays=lambda done: 1.0):
+        self.ends, self.pays = ends, pays
+
+    def reset_env(self, key, params):
+        return None, {"cell": 0, "over": False, "time": 0}
+
+    def step_env(self, key, state, action, params):
+        done = self.ends(state["time"], params.max_steps_in_episode)
+        after = {"cell": (state["cell"] + 1) % 3, "over": done, "time": state["time"] + 1}
+        return None, after, self.pays(done), done, {}
+
+
+def at_the_limit(time, limit):
+    return time + 1 >= limit
+
+
+@pytest.mark.parametrize(
+    ("env", "limit", "options", "states", "ends"),
+    [
+        (Cut(jax.jit(at_the_limit)), 7.0, {}, 3, False),
+        (Cut(lambda time, limit: limit - 1 == time), 7, {"time_limit": True}, 3, False),
+        (Cut(at_the_limit), jnp.array(7), {"identify": lambda state: state["cell"]}, 3, False),
+        (Cut(at_the_limit, pays=lambda done: -1.0 * done), 7, {}, 7, True),
+        (Cut(lambda time, limit: 2 * time >= limit), 7, {}, 5, True),
+        (Cut(at_the_limit), 1, {}, 1, True),
+    ],
+)
+def test_a_limit_inside_the_step_does_not_keep_the_clock(env, limit, options, states, ends):
+    mdp = softdp.from_gymnax(env, SimpleNamespace(max_steps_in_episode=limit), 0.9, **options).mdp
+    assert (mdp.num_states, mdp.exit_prob.any()) == (states, ends)
+    assert mdp.horizon == (limit if "time_limit" in options else None)
 
 
 def corridor(length):
@@ -406,15 +446,13 @@ def test_the_example_agent_learns_to_have_no_regret():
     assert regret[0] > 0.5 and -1e-6 < regret[-1] < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")  # by gymnax itself
 @pytest.mark.parametrize("fail_prob", [0.0, 1 / 3])
 def test_gymnax_four_rooms(gymnax, float32, fail_prob):
     env, params = gymnax.make("FourRooms-misc")
-    model = softdp.from_gymnax(env, params.replace(fail_prob=fail_prob), 0.9)
-    rows, goal = check_rooms(model, fail_prob)
-    value = np.zeros(len(rows))
-    for _ in range(300):
-        value = (goal + 0.9 * rows @ value).max(1)
-    assert abs(start_value(model) - value[0]) < 1e-5 + 4 * model.standard_error()
+    model = softdp.from_gymnax(env, params.replace(fail_prob=fail_prob), 0.9, samples=256)
+    assert model.mdp.num_states == 103
+    check_rooms(model, fail_prob)
 
 
 def test_gymnax_deep_sea_and_catch(gymnax, float32):

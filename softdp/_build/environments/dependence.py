@@ -1,13 +1,17 @@
 """What an input of a traced function can influence, read from its program without running it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 type Use = tuple[str, int]  # a primitive, and a position among its operands
 
 CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+SIGNS = {"add": (1, 1), "sub": (1, -1), "convert_element_type": (1,), "stop_gradient": (1,)}
+COMPARISONS = {"eq", "ne", "ge", "gt", "le", "lt"}
 # These can give results for 0.0 and −0.0 that differ by more than the sign of a zero.
 SIGN_READERS = {
     ("atan2", 0), ("atan2", 1), ("bitcast_convert_type", 0), ("div", 1), ("integer_pow", 0),
@@ -46,8 +50,35 @@ def _uses_within(equation: Any) -> Iterator[Use]:
         yield from all_uses(inner)
 
 
-def reach(program: Any, inputs: Sequence[bool]) -> Reach:
-    """Follow the marked inputs through a program."""
+def thresholds(program: Any, place: int) -> Iterator[tuple[Any, float]]:
+    """The variables that compare a scalar input with a constant, and the input at which they tie.
+
+    Constants may be added on either side. The programs inside this one are not searched.
+    """
+    # Each known variable is slope · input + offset, and is held as these two numbers.
+    known = {bare(program).invars[place]: np.array([1.0, 0.0])}
+    for var, x in zip(bare(program).constvars, program.consts, strict=True):
+        if np.ndim(x) == 0 and jnp.issubdtype(var.aval.dtype, jnp.number):
+            known[var] = np.array([0.0, x])
+    for equation in bare(program).eqns:
+        name = equation.primitive.name
+        if name not in (*SIGNS, *COMPARISONS):
+            continue
+        terms: list[Any] = [
+            np.array([0.0, x.val]) if isinstance(x, Literal) else known.get(x)
+            for x in equation.invars
+        ]
+        if any(x is None for x in terms):
+            continue
+        total = np.dot(SIGNS.get(name, SIGNS["sub"]), terms)
+        if name in SIGNS:
+            known[equation.outvars[0]] = total
+        elif total[0]:
+            yield equation.outvars[0], -total[1] / total[0]
+
+
+def reach(program: Any, inputs: Sequence[bool], stops: Collection[Any] = ()) -> Reach:
+    """Follow the marked inputs through a program, but not into its variables in `stops`."""
     program, uses = bare(program), set[Use]()
     marked = {var for var, flag in zip(program.invars, inputs, strict=True) if flag}
 
@@ -70,5 +101,6 @@ def reach(program: Any, inputs: Sequence[bool]) -> Reach:
         else:
             found = {(name, i) for i, flag in enumerate(operands) if flag}
         uses |= found
-        marked.update(var for var, flag in zip(equation.outvars, results, strict=True) if flag)
+        reached = zip(equation.outvars, results, strict=True)
+        marked.update(var for var, flag in reached if flag and var not in stops)
     return Reach(flags(program.outvars), uses)

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from softdp._build.environments.build import MAX_STATES, checked_key, from_env
-from softdp._build.environments.dependence import reach
+from softdp._build.environments.dependence import reach, thresholds
 from softdp._build.environments.dynamics import ACTION, state_layout, with_either_integer
 from softdp._build.environments.result import Explored
 
@@ -31,9 +32,10 @@ def from_gymnax(
     """Build the model of a gymnax environment, from its `reset_env` and `step_env`.
 
     The model is over the environment's states, not its observations. The field `time` tells
-    states apart only if a reward, an ending or another field depends on it. Where it does,
-    episodes also end at `params.max_steps_in_episode`. Otherwise the model has no time limit,
-    just as an agent that bootstraps on truncation has none, unless you set `time_limit`.
+    states apart only if a reward, another field or an ending other than the time limit depends on
+    it. Where it does, episodes also end at `params.max_steps_in_episode`. Otherwise the model has
+    no time limit, even if `step_env` applies one, just as an agent that bootstraps on truncation
+    has none. Set `time_limit` to have it.
 
     Args:
         env: An environment with discrete actions, and without wrappers.
@@ -90,26 +92,31 @@ def from_gymnax(
     def step(key: Array, state: Any, action: Array) -> Any:
         return tuple(env.step_env(key, state, action, params)[1:4])
 
-    layout, limited = state_layout(reset, step, key), False
-    clock = [name in CLOCKS for name in layout.names]
-    if any(clock):
-        place = clock.index(True)
-        if identify is not None:
-            counts = any(reach(jax.make_jaxpr(identify)(layout.example), clock).outputs)
-        else:
-            program = jax.make_jaxpr(step)(key, layout.example, ACTION)
-            affected = reach(program, [False, *clock, False]).outputs
-            counts = any(affected[:place] + affected[place + 1 :])
-            identify = None if counts else functools.partial(_all_but, place)
-        limited = counts and limit is not None
-
     def limited_step(key: Array, state: Any, action: Array) -> Any:
         state, reward, done = step(key, state, action)
         return state, reward, (done != 0) | (jax.tree.leaves(state)[place] >= limit)
 
+    def timeless_step(key: Array, state: Any, action: Array) -> Any:
+        state, reward, done = step(key, _zeroed(place, state), action)
+        return _zeroed(place, state), reward, done
+
+    layout, chosen = state_layout(reset, step, key), step
+    clock = [name in CLOCKS for name in layout.names]
+    if any(clock):
+        place = clock.index(True)
+        idle = _only_cuts_off(step, key, layout.example, clock, limit)
+        if identify is not None:
+            counts = any(reach(jax.make_jaxpr(identify)(layout.example), clock).outputs)
+        else:
+            counts, identify = not idle, functools.partial(_all_but, place) if idle else None
+        if counts and limit is not None:
+            chosen = limited_step
+        elif idle and not counts:
+            chosen = timeless_step
+
     return from_env(
         reset,
-        limited_step if limited else step,
+        chosen,
         actions,
         discount,
         key=key,
@@ -118,6 +125,32 @@ def from_gymnax(
         max_states=max_states,
         horizon=limit if time_limit else None,
     )
+
+
+def _only_cuts_off(
+    step: Callable, key: Array, state: Any, clock: list[bool], limit: float | None
+) -> bool:
+    """Whether a step uses the clock for nothing but to end the episode at the time limit."""
+    with jax.disable_jit():  # so that a comparison inside a jitted method is seen too
+        program = jax.make_jaxpr(lambda *arguments: step(*arguments))(key, state, ACTION)
+    place, inputs = clock.index(True), [False, *clock, False]
+    # The clock is compared before or after it moves. An ending at the first step is the task's own.
+    cuts = [
+        test
+        for test, time in thresholds(program, 1 + place)
+        if limit is not None and max(limit - 1, 1) <= time <= limit
+    ]
+    # A field may record `done`, because the state after an ending does not count.
+    fields = reach(program, inputs, program.jaxpr.outvars[-1:]).outputs[: len(clock)]
+    reward, done = reach(program, inputs).outputs[-2], reach(program, inputs, cuts).outputs[-1]
+    return not any([*fields[:place], *fields[place + 1 :], reward, done])
+
+
+def _zeroed(place: int, state: Any) -> Any:
+    """A state with 0 in this leaf."""
+    leaves, tree = jax.tree.flatten(state)
+    leaves[place] = jnp.zeros_like(leaves[place])
+    return jax.tree.unflatten(tree, leaves)
 
 
 def _all_but(place: int, state: Any) -> Any:
