@@ -19,12 +19,13 @@ from numpy.typing import ArrayLike
 
 from softdp._api.simulate import Trajectory
 from softdp._api.solve import solve
-from softdp._core.arrays import AnyArray, as_array, lenient, namespace, widen
+from softdp._core.arrays import AnyArray, as_array, concrete, lenient, namespace, widen
 from softdp._core.checks import Checks, count
 from softdp._core.derivatives import refuse_derivative
 from softdp._core.integers import wide_integers
 from softdp._core.markers import unmarked
 from softdp._core.records import record
+from softdp._core.status import ConvergenceError, Status
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.results import Solution
 
@@ -183,8 +184,8 @@ def fit(
 ) -> Fit:
     """Find the parameters of a reward under which the observed choices are likeliest.
 
-    It does not raise an error when it stops short, so check `converged` in the result. It works
-    under `jit` and `vmap`, and is not differentiable.
+    It does not raise an error when the optimiser stops short, so check `converged` in the result.
+    It works under `jit` and `vmap`, and is not differentiable.
 
     Args:
         mdp: One model. Its rewards are replaced, but what it forbids stays forbidden.
@@ -206,6 +207,8 @@ def fit(
 
     Raises:
         ValueError: If the data are empty or hold a forbidden action, or a shape is wrong.
+        ConvergenceError: If the model cannot be solved at the start, or where the optimiser leads.
+            Under `jit`, the fit has not converged and its likelihood is NaN instead.
 
     Example:
         >>> import softdp
@@ -238,7 +241,22 @@ def fit(
     mdp, alpha, observed, start, rewards = refuse_derivative(
         (mdp, alpha, observed, start, rewards), NO_DERIVATIVE
     )
-    return _fit(reward_fn, optimizer, mdp, alpha, observed, start, *limits, tol is None)
+    result = _fit(reward_fn, optimizer, mdp, alpha, observed, start, *limits, tol is None)
+    status = concrete(result.solution.status)
+    if status is not None and status not in (Status.CONVERGED, Status.PRECISION_LIMIT):
+        _explain_failure(mdp, reward_fn, alpha, result)
+    return result
+
+
+def _explain_failure(mdp: MDP, reward_fn: Callable[[Any], Array], alpha: Array, fit: Fit) -> None:
+    """Raise the error of a failed solve. It is repeated, since the fit holds only NaN from it."""
+    where = f"the params after {fit.steps} steps" if fit.steps else "the starting params"
+    cause, solution = f"its status is {Status(int(fit.solution.status)).name}", fit.solution
+    try:
+        solve(mdp.replace(rewards=reward_fn(fit.params)), alpha)
+    except (ConvergenceError, ValueError) as error:
+        cause, solution = str(error), getattr(error, "solution", solution)
+    raise ConvergenceError(f"fit cannot solve the model at {where}: {cause}", solution)
 
 
 def _observed(checks: Checks, mdp: MDP, data: AnyArray | Episodes) -> AnyArray:

@@ -117,6 +117,20 @@ def test_soft_q_learning():
     assert errors[-1] < 0.02 * errors[0]
 
 
+def test_a_start_whose_values_diverge_is_named():
+    mdp, optimizer = softdp.problems.gridworld(["S.G"], 1.0), optax.sgd(0.1)
+
+    def fit(pay):
+        return irl.fit(mdp, constant, pay, np.ones((3, 4)), optimizer=optimizer)
+
+    def constant(pay):
+        return jnp.full((3, 4), pay)
+
+    with pytest.raises(softdp.ConvergenceError, match="starting params: the values diverge"):
+        fit(1.0)
+    jax.eval_shape(fit, 1.0)  # a traced fit cannot know the cause, and does not raise
+
+
 def test_counts_of_narrow_integers():
     mdp, states, actions = softdp.problems.forest(300), np.uint8([200, 200]), np.uint8([1, 1])
     table = jax.jit(lambda *episode: irl.counts(mdp, [episode]))(states, actions)
