@@ -31,6 +31,7 @@ from softdp._sweep import store as disk
 from softdp._sweep.arrays import Chunks
 from softdp._sweep.chunks import chunk_shape, solve_chunk
 from softdp._sweep.grid import PENDING, Axis, Grid, Region, untraced
+from softdp._sweep.lock import Lock
 
 PARITIES_IN_MEMORY = 2**24  # bytes; those of a larger fingerprint wait in a temporary file
 
@@ -86,8 +87,8 @@ def sweep(
         `RuntimeWarning`.
 
     Raises:
-        ValueError: If the input is bad, or if `store` holds anything but this sweep. The folder is
-            then left as it is.
+        ValueError: If the input is bad, or if `store` holds anything but this sweep, or values
+            of an earlier release that would now differ. The folder is then left as it is.
         TooLargeError: If the result does not fit in memory and there is no store.
         OSError: If the store does not fit on its disk, or cannot be written.
         TypeError: Under `jit`, `vmap` or a derivative. Use `solve` there.
@@ -196,9 +197,10 @@ def _on_disk(
     path: Path, request: disk.Sweep, chunk: tuple[int, ...], solved: Callable[..., Iterator]
 ) -> xr.Dataset:
     with contextlib.ExitStack() as held:
-        claim = disk.claimed(path, request, chunk)
+        lock = Lock(path)
+        claim = disk.claimed(path, request, chunk, lock)
         stamp, chunk, done = hosts.from_leader(lambda: held.enter_context(claim))
         chunks = Chunks.of(path, request.grid.shape, tuple(chunk), request.grid.variables())
         for region, results in solved(chunks.chunk, done):
-            hosts.from_leader(functools.partial(disk.write, chunks, stamp, region, results))
+            hosts.from_leader(functools.partial(disk.write, chunks, stamp, lock, region, results))
         return reading.dataset(path, stamp, verified=True)

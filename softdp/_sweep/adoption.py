@@ -84,23 +84,38 @@ def kept(chunks: Chunks, grid: Grid, tol: float | None) -> np.ndarray:
     return flags
 
 
+def blocks(mdp: MDP, lanes: Lanes, chosen: np.ndarray) -> np.ndarray:
+    """The numbers of the chosen lanes in rows of one length, which compiles once."""
+    size = min(len(lanes["alpha"]), max(1, BLOCK // (lanes["value"][0].size * mdp.num_actions)))
+    return np.resize(chosen, (-(-chosen.size // size), size))
+
+
+def starts_agree(mdp: MDP, lanes: Lanes) -> np.bool_:
+    """Whether the stored start values follow from the stored values and this model's start."""
+    first = lanes["value"].reshape(len(lanes["alpha"]), -1, mdp.num_states)[:, 0]
+    initial, limits = np.asarray(mdp.initial), np.finfo(mdp.dtype)
+    terms = np.where(initial > 0, first, 0).astype(np.float64) * initial
+    margin = ROUNDINGS * float(limits.eps) * mdp.num_states**0.5 * np.abs(terms).sum(-1)
+    margin = np.nan_to_num(margin, posinf=0) + limits.tiny
+    return np.isclose(terms.sum(-1), lanes["start_value"], rtol=0, atol=margin).all()
+
+
 def _is_accurate(mdp: MDP, lanes: Lanes, tol: float | None) -> bool:
     """Whether all these lanes of one model are kept. One that failed says nothing, and is not."""
     count = len(lanes["alpha"])
     usable = np.flatnonzero(np.isfinite(lanes["value"]).reshape(count, -1).all(1))
     if not usable.size:
         return False
-    size = min(count, max(1, BLOCK // (lanes["value"][0].size * mdp.num_actions)))
-    blocks = np.resize(usable, (-(-usable.size // size), size))  # one shape compiles once
+    rows = blocks(mdp, lanes, usable)
     excess = np.concatenate(
-        [_excess(mdp, {name: x[block] for name, x in lanes.items()}, tol) for block in blocks]
+        [_excess(mdp, {name: x[block] for name, x in lanes.items()}, tol) for block in rows]
     )
     if mdp.horizon is None and mdp.discount == 1:
         return False  # without a discount, a wrong answer can be a fixed point too
     if excess.max() <= 1:
         return usable.size == count
     # A small residual may stand for a large error, so a solve is the sharper test of the model.
-    worst = blocks.ravel()[excess.argmax()]
+    worst = rows.ravel()[excess.argmax()]
     fresh = solve(mdp, lanes["alpha"][worst], strict=False)
     error = np.abs(np.asarray(fresh.value) - lanes["value"][worst]).max()
     if error > 2 * (lanes["error_bound"][worst] + float(fresh.error_bound)):
@@ -130,9 +145,8 @@ def _excess(mdp: MDP, lanes: Lanes, tol: float | None) -> np.ndarray:
     _require(residual <= slack)
     _require_same_outputs(mdp, lanes, q, best, slack + TIES[mdp.dtype.name] * largest)
 
-    paid = np.abs(rewards[np.isfinite(rewards) & (rewards != 0)])
     own = np.abs(rewards[np.arange(mdp.num_states), q.argmax(-1)])
-    scale = np.maximum(np.abs(value) + own + alpha, paid.min() if paid.size else 1)
+    scale = np.maximum(np.abs(value) + own + alpha, np.finfo(mdp.dtype).tiny / eps)
     accuracy = precision(mdp.dtype).promise * scale
     leak = max(1 - float(mdp.discount), 1 / (mdp.horizon or np.inf))
     allowed = leak * (accuracy if tol is None else np.maximum(tol, bound)) + ROUNDINGS * eps * scale
@@ -146,10 +160,7 @@ def _require_same_outputs(
     """Check the variables that show parts of a model on which its values do not depend."""
     rounding = ROUNDINGS * float(np.finfo(mdp.dtype).eps)
     if "start_value" in lanes:
-        first = lanes["value"].reshape(best.shape)[:, 0]
-        terms = first.astype(np.float64) * np.asarray(mdp.initial)
-        margin = rounding * mdp.num_states**0.5 * np.abs(terms).sum(-1)
-        _require(np.abs(terms.sum(-1) - lanes["start_value"]) <= margin + np.finfo(mdp.dtype).tiny)
+        _require(starts_agree(mdp, lanes))
     allowed = q > -np.inf
     q = np.where(allowed, q, 0).astype(np.float64)
     if "q" in lanes:
@@ -165,6 +176,6 @@ def _require_same_outputs(
         _require(np.asarray(mdp.terminal) | (terms.sum(-1) >= -slack))
 
 
-def _require(holds: np.ndarray) -> None:
+def _require(holds: np.ndarray | np.bool_) -> None:
     if not holds.all():
         raise AnotherModelError

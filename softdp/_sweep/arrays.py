@@ -114,24 +114,27 @@ def dims(array: zarr.Array) -> tuple[str, ...]:
     return getattr(array.metadata, "dimension_names", None) or ()
 
 
-def labels(path: Path, name: str) -> np.ndarray | None:
-    """The labels of an axis, or None if they are missing or damaged."""
+def labels(path: Path, name: str, *, appended: bool = False) -> np.ndarray | None:
+    """The labels of an axis, or None if they are missing or damaged.
+
+    The store is `appended` if an earlier release began it, and xarray has since written to it.
+    """
     if (array := opened(path, name)) is None:
         return None
     try:
-        if array.nchunks_initialized == array.nchunks or _all_zero(path, name, array):
+        if array.nchunks_initialized == array.nchunks or _all_zero(path, name, array, appended):
             return np.asarray(array[:])
     except DAMAGE:
         pass
     return None
 
 
-def _all_zero(path: Path, name: str, array: zarr.Array) -> bool:
-    """Whether labels have no file because they are all 0, as release 0.1 left such labels.
+def _all_zero(path: Path, name: str, array: zarr.Array, appended: bool) -> bool:
+    """Whether labels have no file because they are all 0, as release 0.1 and xarray leave them.
 
     That release wrote labels without a checksum. Several labels of 0 all have the same lanes.
     """
-    if Crc32cCodec() in array.compressors or (path / name / "c").exists():
+    if not appended and (Crc32cCodec() in array.compressors or (path / name / "c").exists()):
         return False
     if array.size == 1:
         return True
@@ -169,12 +172,15 @@ def describe(path: Path, grid: Grid, chunk: Index, names: list[str]) -> None:
         store = LocalStore(path / name)
         if name in coords:
             values = coords[name]
+            # When xarray adds a variable, it deletes the file of labels that are all fill value.
+            fill = None if values[0] else "?" if values.dtype == object else values.dtype.type(1)
             zarr.create_array(
                 store,
                 shape=values.shape,
                 dtype=str if values.dtype == object else values.dtype,
                 chunks=values.shape,
                 compressors=Crc32cCodec(),
+                fill_value=fill,
                 dimension_names=[name],
                 config=WRITE_ALL,
                 overwrite=True,

@@ -29,6 +29,7 @@ from softdp._sweep.constants import operator_numbers
 from softdp._sweep.grid import Grid, untraced
 from softdp._transitions.base import Format
 from softdp._transitions.operator import Operator
+from softdp._transitions.outcomes import Outcomes
 
 # Random vectors that stand for the transitions. Two states will not agree in three of them.
 PROBES = 3
@@ -41,6 +42,7 @@ LOG_STEP = {"float32": 2.0**-16, "float64": 2.0**-34}
 # A regulariser is known by its bonus of this many policies. The spreads of their logarithms cover
 # these powers of ten, so they run from nearly uniform to nearly deterministic.
 POLICIES, SPREADS = 256, (-1, 2)
+EXTREME_POWER = 8  # shares of the largest reward are raised to this, so that the largest count most
 BLOCK = 2**20  # entries of a table at a time, which keeps the temporaries small
 
 type Position = tuple[np.ndarray, np.ndarray]  # whole steps, rounded down, and "is past the middle"
@@ -64,7 +66,7 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
 
     `content` does not depend on the format of the transitions. `tables` also tells apart
     probabilities too small to move an average, but only between models of the same `formats`.
-    There is a `regulariser` unless it is the default one.
+    There is a `regulariser` unless it is the default one, and under risk there are `outcomes`.
     """
     content, formats, tables = (hashlib.sha256() for _ in range(3))
 
@@ -82,10 +84,12 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
     if grid.regulariser != SHANNON:
         bonuses = _bonuses(grid.regulariser, grid.first)
         digests["regulariser"] = hashlib.sha256(b"".join(map(counts, bonuses)))
+    gambles = False
     shape = PROBES, grid.first.num_states
     probes = np.random.RandomState(0).uniform(-1, 1, shape).astype(grid.first.dtype)
     for mdp in (step for point in grid.points() for step in _steps(grid.model(point))):
         model = arrays_of(mdp)
+        gambles |= model.outcomes is not None
         public = jax.tree.map(np.asarray, untraced(_public(mdp, probes)))
         # 1 − γ holds the digits that a float32 γ has lost.
         discount = [float(model.discount), float(model.one_minus_discount)]
@@ -106,6 +110,10 @@ def of_models(grid: Grid, parities: IO[bytes], *, follow: bool = False) -> dict[
             formats.update(bytes([True]))
             logs = np.where(live, _mean_logs(transitions, live.size, probes), 0)
         tables.update(counts(_absolute(logs, LOG_STEP[mdp.dtype.name])))
+    if "risk" in grid.axes:  # these parities come last, since stores of release 0.2 lack them
+        digests["outcomes"] = outcomes = hashlib.sha256()
+        for mdp in (x for point in grid.points() if gambles for x in _steps(grid.model(point))):
+            outcomes.update(b"|" + b"".join(map(counts, _outcomes(mdp, probes[0]))))
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
@@ -120,7 +128,29 @@ def differences(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
     """Which of "model" and "regulariser" differ between two results of `of_models`."""
     differs = {name for name in ours if ours[name] != theirs.get(name)}
     model = "content" in differs or ("tables" in differs and "formats" not in differs)
+    model |= "outcomes" in differs and "outcomes" in theirs
     return ["model"] * model + ["regulariser"] * ("regulariser" in differs)
+
+
+def _outcomes(mdp: MDP, probe: np.ndarray) -> Iterator[Position]:
+    """For gains and for losses: the extreme, and three moments that are weighted by successor.
+
+    No sum has terms of both signs, and none depends on the order or the splitting of outcomes.
+    """
+    if not isinstance(outcomes := arrays_of(mdp).outcomes, Outcomes):
+        return
+    live = np.asarray(mdp.action_mask & ~mdp.terminal[:, None])[..., None]
+    probs = np.where(live, outcomes.probs, 0).astype(np.float64)
+    successors = (
+        np.arange(probs.shape[-1]) if outcomes.next_states is None else outcomes.next_states
+    )
+    weights = probs * (1 + np.append(probe, 1) / 2)[np.asarray(successors)]
+    for sign in (1, -1):
+        sizes = np.where(probs > 0, sign * np.asarray(outcomes.rewards), 0).clip(0)
+        extreme = sizes.max(-1, keepdims=True)
+        near = (sizes / np.where(extreme > 0, extreme, 1)) ** EXTREME_POWER
+        for x in (weights * sizes / 2, weights * np.sqrt(sizes), extreme, weights * near):
+            yield _relative(x.sum(-1).astype(mdp.dtype), RESCALED_STEP)
 
 
 def _bonuses(regulariser: Regulariser, mdp: MDP) -> list[Position]:

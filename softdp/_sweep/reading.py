@@ -1,6 +1,5 @@
 """A store opens as a dataset that reads on demand, and never shows numbers that are not its own."""
 
-import json
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -13,42 +12,12 @@ from softdp._regularisers.shannon import SHANNON
 from softdp._sweep import arrays
 from softdp._sweep.arrays import Chunks
 from softdp._sweep.grid import Grid, variable_names
-
-VERSIONS = (1, 2)
+from softdp._sweep.stamp import attributes, fields_of, is_lost, require_stamp
 
 
 def version_for(grid: Grid) -> int:
     """The oldest format that holds this sweep, so that as many releases as possible read it."""
     return 1 + ("returns" in grid.fields or "risk" in grid.axes or grid.regulariser != SHANNON)
-
-
-def fields_of(stamp: str) -> list[str]:
-    return json.loads(stamp)["choice of fields"].split()
-
-
-def stamp_of(path: Path) -> str:
-    """The fingerprint of a store as it is written there, with the store's own random number."""
-    try:
-        attrs = json.loads((path / "zarr.json").read_bytes())["attributes"]
-        version = attrs["softdp_store"]
-        if version in VERSIONS:
-            return attrs["fingerprint"]
-    except (*arrays.DAMAGE, NotADirectoryError, IsADirectoryError):
-        raise ValueError(f"{path} is not the store of a sweep, and was left as it is") from None
-    raise ValueError(f"{path} has store format {version}; upgrade softdp to read it")
-
-
-def require_stamp(path: Path, stamp: str) -> None:
-    """Raise unless the folder still holds the store that had this stamp."""
-    try:
-        same = stamp_of(path) == stamp
-    except ValueError:
-        same = False
-    if not same:
-        raise OSError(
-            f"{path} was deleted or written anew while it was in use. "
-            "To keep a result beyond its store, call .load() on it first."
-        )
 
 
 def dataset(path: Path, stamp: str, *, verified: bool) -> xr.Dataset:
@@ -57,16 +26,20 @@ def dataset(path: Path, stamp: str, *, verified: bool) -> xr.Dataset:
         name: _required(path, name, arrays.opened(path, name))
         for name in variable_names(fields_of(stamp))
     }
-    axes = {name for x in variables.values() for name in arrays.dims(x)}
-    for name in axes:
-        _required(path, name, arrays.labels(path, name))
+    axes = dict.fromkeys(name for x in variables.values() for name in arrays.dims(x))
+    labels = {
+        name: _required(path, name, arrays.labels(path, name, appended=is_lost(stamp)))
+        for name in axes
+    }
     chunks = Chunks.of(path, variables["status"].shape, variables["status"].chunks, variables)
     finished = np.ones(chunks.counts, bool) if verified else chunks.finished()
-    store: Any = _Snapshot(chunks, stamp, finished, [*variables, *sorted(axes)])
+    store: Any = _Snapshot(chunks, stamp, finished, list(variables))
     result = xr.open_dataset(store, engine="zarr", consolidated=False, cache=False, zarr_format=3)
+    result.attrs |= attributes(path)
     require_stamp(path, stamp)
-    text = [name for name, x in result.coords.items() if x.dtype.kind not in "biuf"]
-    return result.assign_coords({name: result[name].values.astype(object) for name in text})
+    return result.assign_coords(
+        {name: x if x.dtype.kind in "biuf" else x.astype(object) for name, x in labels.items()}
+    )
 
 
 def _required[T](path: Path, name: str, found: T | None) -> T:
@@ -83,7 +56,7 @@ class _Snapshot(LocalStore):
         self._chunks, self._stamp, self._finished, self._names = chunks, stamp, finished, names
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        """Only the sweep's own arrays, since the folder may hold others, such as lost+found."""
+        """Only the sweep's variables, since the folder may hold others, such as lost+found."""
         for name in self._names if not prefix else ():
             yield name
 

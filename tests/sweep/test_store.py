@@ -6,9 +6,10 @@ import os
 import pickle
 import shutil
 import signal
+import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import jax
@@ -18,7 +19,7 @@ import xarray as xr
 
 import softdp
 from softdp import MDP, _sweep, problems
-from softdp._sweep import store
+from softdp._sweep import lock, store
 
 ROOT = Path(__file__).parents[2]
 GRID = {"alpha": [0.0, 3, 1, 2, 0.5], "fire": [0.1, 0.2], "tol": 1e-8, "chunk": 2}
@@ -303,3 +304,66 @@ def test_values_of_minus_infinity_are_stored_and_resumed(tmp_path, solved):
     for last in (0, np.finfo(float).min):
         with pytest.raises(ValueError, match="another model"):
             sweep(last)
+
+
+@pytest.fixture
+def without_flock(monkeypatch):
+    """A function that makes `flock` fail with an error number, and leases expire quickly."""
+    fcntl = pytest.importorskip("fcntl")
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
+
+    def fail_with(number):
+        def flock(*_):
+            raise OSError(number, os.strerror(number))
+
+        monkeypatch.setattr(fcntl, "flock", flock)
+
+    return fail_with
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+def test_resumes_without_locks_after_a_kill_on_another_host(tmp_path, without_flock, number):
+    without_flock(number)
+    with lock.Lock(tmp_path).held():
+        record = (tmp_path / lock.LEASE).read_text().replace(socket.gethostname(), "elsewhere")
+    (tmp_path / lock.LOCK).write_text("1234\nelsewhere\n")  # as release 0.2 left it
+    (tmp_path / lock.LEASE).write_text("" if number == errno.ENOLCK else record)
+    xr.testing.assert_equal(run(tmp_path), run(None))
+    assert not (tmp_path / lock.LEASE).exists()
+
+
+def test_a_lease_is_kept_while_its_writer_lives(tmp_path, without_flock, monkeypatch):
+    without_flock(errno.ENOSYS)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
+    first = lock.Lock(tmp_path)
+    with ThreadPoolExecutor(1) as pool, first.held():
+        second = pool.submit(run, tmp_path)
+        assert not wait([second], timeout=2.5).done
+        first.require()
+    assert not second.result()["status"].any()
+
+
+def test_a_writer_that_lost_its_lease_stops(tmp_path, without_flock, monkeypatch):
+    without_flock(errno.ENOSYS)
+    solve = _sweep.solve_chunk
+    monkeypatch.setattr(
+        _sweep, "solve_chunk", lambda *a: (tmp_path / lock.LEASE).unlink() or solve(*a)
+    )
+    with pytest.raises(OSError, match=r"lost the lock .*softdp\.lease"):
+        run(tmp_path)
+    assert not (tmp_path / "value/c").exists()
+
+
+def test_any_other_failure_names_the_lock(tmp_path, without_flock):
+    without_flock(errno.EIO)
+    with pytest.raises(OSError, match=r"cannot lock .*softdp\.lock"):
+        run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["a/b", "/a", "a\\b", "..", "", "zarr.json", "__a", "a\0", "é" * 200, "Value", "FIRE"]
+)
+def test_an_axis_that_no_folder_can_hold_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="a store cannot hold the axis"):
+        run(tmp_path / "s", lambda fire, **_: problems.forest(fire=fire), **{name: [1, 2]})
+    assert not os.listdir(tmp_path)
