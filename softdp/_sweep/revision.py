@@ -40,7 +40,9 @@ def first_change(
         for block in adoption.blocks(mdp, lanes, np.flatnonzero(suspect)):
             part = {name: x[block] for name, x in lanes.items()}
             if everywhere and not adoption.starts_agree(mdp, part):
-                return f"start_value differs at {_listed(labels)}"
+                return "start_value differs"
+            if everywhere:  # its bounds may be those of a coarser `tol`, and excuse nothing
+                part["error_bound"] = np.minimum(part["error_bound"], tol or 0)
             if change := _change(mdp, labels, part, grid, tol):
                 return change
     return None
@@ -92,7 +94,7 @@ def _may_have_changed(
 
 
 def _underflows(mdp: MDP) -> bool:
-    return bool(np.any(arrays_of(mdp).underflow))
+    return bool(arrays_of(mdp).underflow)
 
 
 def _smallest_reward(mdp: MDP) -> float:
@@ -115,7 +117,8 @@ def _change(
     values, statuses, bounds = map(np.asarray, (fresh.value, fresh.status, fresh.error_bound))
     share, limits = 2 * precision(mdp.dtype).promise, np.finfo(mdp.dtype)
     for lane, (old, new) in enumerate(zip(stored, values, strict=True)):
-        where = _listed({"alpha": lanes["alpha"][lane]} | labels)
+        point = {"alpha": lanes["alpha"][lane]} | labels
+        where = ", ".join(f"{name}={label}" for name, label in point.items())
         if risk and _underflows(mdp) and statuses[lane] != lanes["status"][lane]:
             return f"the lane at {where} is now {Status(statuses[lane]).name}"
         error = np.where(old == new, 0, np.abs(old - new))
@@ -127,8 +130,7 @@ def _change(
         elif not close.all():
             scale = size + _collected(mdp, fresh.policy[lane], lanes["alpha"][lane])
             # Very long episodes may miss the default accuracy, but never their bounds.
-            allowed = np.maximum(share * scale, bound * (scale >= _smallest_reward(mdp)))
-            close |= np.isfinite(error) & ~(error > allowed)
+            close |= error <= np.fmax(share * scale, bound * ~(scale < _smallest_reward(mdp)))
         if not close.all():
             index = np.unravel_index(np.where(close, -1, error / size).argmax(), old.shape)
             return f"at {where}, state {index[-1]} has {old[index]:.10g} and now {new[index]:.10g}"
@@ -138,7 +140,7 @@ def _change(
 def _collected(mdp: MDP, policy: jax.Array, alpha: float) -> np.ndarray:
     """The size of what a policy collects from each state, with α for the bonus of each step.
 
-    Where rewards cancel, a value is accurate only to a share of this.
+    Where rewards cancel, a value is accurate only to a share of this. It is NaN if it diverges.
     """
     model = arrays_of(mdp)
     rewards = jnp.abs(model.rewards) + float(alpha)
@@ -149,10 +151,5 @@ def _collected(mdp: MDP, policy: jax.Array, alpha: float) -> np.ndarray:
         final_value=jax.tree.map(lambda x: jnp.abs(jnp.nan_to_num(x, neginf=0)), model.final_value),
         outcomes=None,
     )
-    policy = jnp.where(jnp.isnan(policy), mdp.action_mask, policy)  # as where a value is infinite
-    policy /= jnp.maximum(policy.sum(-1, keepdims=True), 1)
-    return np.asarray(evaluate(from_model_arrays(sizes, (None, None)), policy, strict=False).value)
-
-
-def _listed(labels: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={label}" for name, label in labels.items()) or "some temperature"
+    result = evaluate(from_model_arrays(sizes, (None, None)), policy, strict=False)
+    return np.where(result.converged, result.value, np.nan)

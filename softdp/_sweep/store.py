@@ -181,7 +181,7 @@ def _unstamped(path: Path, stamp: str, sweep: Sweep) -> _Survey:
     chunks = Chunks.of(path, grid.shape, adoption.chunk_shape(path, grid), grid.variables())
     finished = chunks.finished()
     if change := revision.first_change(chunks, finished, grid, sweep.tol, everywhere=True):
-        _refuse(path, [f"model, or values that would now differ ({change})"])
+        _refuse(path, [f"model or accuracy, or values that would now differ ({change})"])
     return _Survey(stamp, chunks, revision.without_failures(chunks, finished), signed=False)
 
 
