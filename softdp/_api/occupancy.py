@@ -63,7 +63,7 @@ def _cause(mdp: MDP, policy: AnyArray, failed: np.ndarray) -> str:
         model, rewards=blank_terminal(rewards, model.terminal), terminal_value=None
     )
     lengths = evaluate(from_model_arrays(steps, (None, None)), policy, strict=False).start_value
-    if (failed & np.isinf(lengths)).any():
+    if (failed & np.isinf(np.asarray(lengths))).any():
         return "this policy may never end the episode, and the discount is 1"
     return f"episodes last too long for {mdp.dtype}" + ". Use float64" * (mdp.dtype == np.float32)
 

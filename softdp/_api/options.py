@@ -92,7 +92,8 @@ def lane_options(
     if by_step or by_state:
         options["alphas"] = alphas
 
-    require_room(mdp, batch, is_traced(options, arrays_of(mdp).rewards), theta is not None)
+    traced, one_step = is_traced(options, arrays_of(mdp).rewards), "value" in batches
+    require_room(mdp, batch, traced, theta is not None, one_step)
     return Options(
         **{key: pad_rank(x, len(batch) + CORE_AXES.get(key, 0)) for key, x in options.items()},
         regulariser=maximiser,
@@ -143,7 +144,7 @@ def task(model: ModelArrays, options: Options) -> tuple[BellmanOperator, Setting
     operator = BellmanOperator.of(model, alpha, regulariser, alphas)
     if risk is not None:
         paid = model.outcomes.rewards if isinstance(model.outcomes, Outcomes) else None
-        operator = operator._replace(expectation=Entropic(risk, paid))
+        operator = operator._replace(expectation=Entropic(risk, jax.tree.map(jnp.asarray, paid)))
     return operator.over_time() if model.timed else operator, settings
 
 

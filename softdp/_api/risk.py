@@ -156,7 +156,7 @@ def with_table_errors(
         ).max(-1)
     gap = jnp.where(used, sign * (value[..., None] + advantage) - worst, 0)
     narrow = model.roundoff[..., None, None] >= precision(np.dtype(np.float32)).roundoff
-    log_tiny = jnp.where(narrow, *(math.log(np.finfo(x).tiny) for x in (np.float32, value.dtype)))
+    log_tiny = jnp.log(jnp.where(narrow, np.finfo(np.float32).tiny, np.finfo(value.dtype).tiny))
     log_share = math.log(states) + log_tiny + jnp.abs(risk) * gap / discount
     counts = model.underflow[..., None, None] & (log_share > math.log(figures.roundoff))
     lost = jnp.where(

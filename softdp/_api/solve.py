@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, lane_options, task, temperatures
@@ -100,7 +101,8 @@ def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
     else:
         result = engine.solve_horizon(operator, settings, model.horizon, None)[0]
     if options.risk is not None:
-        result = with_table_errors(result, model, options.risk, options.alpha, options.tol)
+        lanes = jax.tree.map(jnp.asarray, (options.risk, options.alpha, options.tol))
+        result = with_table_errors(result, model, *lanes)
     alpha = temperatures(options, result.status, model.horizon is not None)
     value, advantage = result.value[..., :states], result.advantage[..., :states, :]
     certified = result.error_bound, result.iterations, result.status

@@ -17,7 +17,7 @@ from softdp._core.arrays import AnyArray, as_array, float_type, is_traced, lenie
 from softdp._core.checks import Checks
 from softdp._core.integers import wide_integers
 from softdp._core.markers import PerStep
-from softdp._core.memory import require_memory
+from softdp._core.memory import host_limit, require_memory
 from softdp._model.mdp import MDP, arrays_of
 from softdp._model.outcomes import Kept, differ, fits, with_ending
 from softdp._transitions.dense import Dense
@@ -142,7 +142,7 @@ def _as_rows(name: str, x: Matrix, layout: str) -> Matrix:
     if is_sparse(x):
         return _as_rows(name, x.reshape(-1, size), layout)
     advice = "Pass SciPy sparse matrices, or softdp.Sparse to MDP."
-    require_memory(math.prod(x.shape) * x.dtype.itemsize, f"a dense {name} of {x.shape}", advice)
+    require_memory(math.prod(x.shape) * x.dtype.itemsize, f"a dense {name} of {x.shape}", advice, host_limit)
     return (x if layout == "sas" else x.swapaxes(0, 1)).reshape(-1, size)
 
 
@@ -275,7 +275,7 @@ def _from_pairs(
     if R.shape != pair.shape:
         raise ValueError(f"R must have shape {pair.shape} or that of P, got {R.shape}")
     require_memory(
-        size * width * PAIR_BYTES, f"{size:,} states × {width:,} actions", "Renumber the actions."
+        size * width * PAIR_BYTES, f"{size:,} states × {width:,} actions", "Renumber the actions.", host_limit
     )
     rewards = _placed(R, pair, size * width, -np.inf, float_type(R, P))
     if is_traced(P):

@@ -17,7 +17,7 @@ from softdp._build.placement import around, line_of
 from softdp._core.arrays import AnyArray, as_array, concrete, lenient, to_device
 from softdp._core.checks import BadValue, count, row_tolerance, shaped
 from softdp._core.integers import wide_integers
-from softdp._core.memory import memory_limit, require_memory
+from softdp._core.memory import INDEX_LIMIT, memory_limit, require_memory
 from softdp._model.construction import with_arrays
 from softdp._model.mdp import MDP, arrays_of, with_model_arrays
 from softdp._transitions.rows import underflows
@@ -26,7 +26,6 @@ from softdp._transitions.sharded import Sharded
 TABLE_SHARE = 1 / 8  # of the memory; building a table takes several times its size
 SHARD_SHARE = 1 / 4  # a shard is merged on the host, and its device only pads and rescales it
 PAIR_BYTES = 48  # even without a table, each pair has a reward, a scale and their checked copies
-INDEX_LIMIT = 2**31  # states and pairs are numbered in int32
 
 
 class TupleSpace:

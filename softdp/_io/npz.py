@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from softdp._core.arrays import AnyArray, as_array
 from softdp._core.checks import Checks, common_batch
 from softdp._core.markers import PerState, PerStep, unmarked
-from softdp._core.memory import require_memory
+from softdp._core.memory import host_limit, require_memory
 from softdp._io.outcomes import restored, to_save
 from softdp._model.arrays import criteria_for
 from softdp._model.construction import with_arrays
@@ -116,7 +116,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        require_memory(size, "unpacking it", "Use a sparse table.")
+        require_memory(size, "unpacking it", "Use a sparse table.", host_limit)
         with np.load(path, allow_pickle=False) as file:
             return {name: np.asarray(x) for name, x in file.items()}
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from softdp._build.assembly import from_outcomes
 from softdp._core.checks import row_tolerance
-from softdp._core.memory import require_memory
+from softdp._core.memory import host_limit, require_memory
 from softdp._io import cells, names
 from softdp._io.layout import NAMES, NUMBERS, OUTCOME, SETTINGS, read_table
 from softdp._io.outcomes import to_save
@@ -26,7 +26,9 @@ LISTED_ROWS = 8  # in a message
 
 def read(path: Path, discount: ArrayLike | None, default: float | None = None) -> MDP:
     """The model with the discount that is given, or else the table's own, or else the default."""
-    require_memory(path.stat().st_size * MEMORY_PER_BYTE, "reading this table", "Use an .npz file.")
+    require_memory(
+        path.stat().st_size * MEMORY_PER_BYTE, "reading this table", "Use an .npz file.", host_limit
+    )
     frame, separator, as_saved = read_table(path)
     done = cells.flags(frame["done"]) if "done" in frame else np.zeros(len(frame), bool)
     frame["next_state"] = names.without_placeholders(frame, done)
@@ -56,7 +58,10 @@ def read(path: Path, discount: ArrayLike | None, default: float | None = None) -
     actions = names.ordered(frame["action"])
     what = f"a model of {len(states):,} states and {len(actions):,} actions"
     require_memory(
-        len(states) * len(actions) * PAIR_BYTES, what, "Let the states share action names."
+        len(states) * len(actions) * PAIR_BYTES,
+        what,
+        "Let the states share action names.",
+        host_limit,
     )
     return from_outcomes(
         (len(states), len(actions)),

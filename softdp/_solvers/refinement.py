@@ -170,10 +170,10 @@ def _correction(operator: BellmanOperator, scales: Scales) -> Problem:
     advantage = operator.continuation * change + (paid - operator.leak * anchor[:, None])
     weights, first = operator.log_weights, np.arange(advantage.shape[1])[:, None] == 0
     nothing = 0.0 if weights is None else -(operator.pair_temperature * factor) * weights
-    nothing = where(first, nothing, -np.inf).astype(anchor.dtype)
+    settled = where(first, nothing, -np.inf).astype(anchor.dtype)
     scales = scales._replace(
         anchor=anchor, floor=scales.floor * factor + 0 * anchor, bonus=scales.bonus * factor
     )
     return Problem(
-        scales, jnp.where(scales.settled[:, None], nothing, advantage), expectation, factor
+        scales, jnp.where(scales.settled[:, None], settled, advantage), expectation, factor
     )

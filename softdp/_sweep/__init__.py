@@ -20,7 +20,7 @@ from tqdm import tqdm
 from softdp._api.options import lane_options
 from softdp._core.arrays import lenient
 from softdp._core.checks import count
-from softdp._core.memory import require_memory
+from softdp._core.memory import host_limit, require_memory
 from softdp._core.status import Status
 from softdp._core.version import __version__
 from softdp._model.mdp import MDP
@@ -183,7 +183,7 @@ def _in_memory(
     grid: Grid, chunks: Iterator[tuple[Region, dict[str, np.ndarray]]], attrs: dict[str, Any]
 ) -> xr.Dataset:
     what = f"the result, for {math.prod(grid.shape):,} lanes,"
-    require_memory(grid.nbytes(), what, "Pass store= to keep it on disk.")
+    require_memory(grid.nbytes(), what, "Pass store= to keep it on disk.", host_limit)
     variables = grid.variables()
     arrays = {name: np.empty(x.shape, x.dtype) for name, x in variables.items()}
     for region, results in chunks:

@@ -14,7 +14,7 @@ from scipy import sparse
 from softdp._backend.kernels import scatter_add, take
 from softdp._backend.profile import CPU, profile
 from softdp._core.arrays import AnyArray, Shape, as_array, namespace, where, widen, zeroed
-from softdp._core.memory import require_memory
+from softdp._core.memory import host_limit, require_memory
 from softdp._core.records import record
 from softdp._transitions.base import Entries, Format
 from softdp._transitions.rows import Fault, Rows, roundings, row_sums, underflows
@@ -143,7 +143,10 @@ def from_csr(matrix: Any, actions: int, padded: bool = False) -> Format:
     if padded or rows * longest <= max(HARMLESS_PADDING * rows * width, SMALL_TABLE):
         width = longest
     require_memory(
-        rows * width * BUILD_BYTES, f"a table of {rows:,} rows of {width:,}", "Try from_events."
+        rows * width * BUILD_BYTES,
+        f"a table of {rows:,} rows of {width:,}",
+        "Try from_events.",
+        host_limit,
     )
 
     def table(starts: np.ndarray, ends: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:

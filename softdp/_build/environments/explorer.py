@@ -17,7 +17,7 @@ from softdp._build.environments.diagnosis import changing_fields
 from softdp._build.environments.dynamics import Dynamics, Outcomes
 from softdp._build.environments.table import ABSENT, Table
 from softdp._build.environments.words import WORD_BYTES
-from softdp._core.memory import TooLargeError, require_memory
+from softdp._core.memory import host_limit, TooLargeError, require_memory
 
 MOST_LANES, MOST_WORDS = 2**10, 2**17  # a batch is within both, which keeps it in the cache
 PATIENCE = 2000  # levels of few states cost about as much as compiling `descend`
@@ -139,7 +139,7 @@ class Explorer:
     def _require_room(self, states: int) -> None:
         needed = COPIES * WORD_BYTES * states * self._rows.shape[1]
         try:
-            require_memory(needed, "room for more", "")
+            require_memory(needed, "room for more", "", host_limit)
         except TooLargeError as error:
             size = f"at least {len(self._numbers):,} states; {str(error).rstrip('. ')}"
             self._refuse(size, "make its states smaller")

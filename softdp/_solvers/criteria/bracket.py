@@ -187,7 +187,7 @@ def _widened(search: Search, old: Bracket, wanted: Array) -> Bracket:
     band = jnp.maximum(WIDENING * old.band, NARROWEST * precision(level.dtype).roundoff * size)
     new = old._replace(ceiling=_ceiling(search), band=band)
     if operator.kernel.entries is not None:
-        pairs, successors, probs = operator.kernel.entries()
+        pairs, successors, probs = map(jnp.asarray, operator.kernel.entries())
         steps = take(level, successors) - take(level, pairs // old.advantage.shape[1])
         flat = operator.zeros(2).reshape(-1, len(band))
         sizes = scatter_add(flat, pairs, probs[:, None] * jnp.abs(steps)).reshape(

@@ -113,7 +113,7 @@ def solve(operator: BellmanOperator, settings: Settings, start: Result, solvers:
             )
             new = result._replace(
                 value=jnp.where(infinite, jnp.inf, 0).astype(value.dtype),
-                advantage=scores.astype(value.dtype),
+                advantage=jnp.where(infinite[:, None], scores, 0).astype(value.dtype),
                 error_bound=bound + jnp.inf,
                 status=jnp.full_like(status, CONVERGED),
                 resting=looping,
