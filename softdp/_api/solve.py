@@ -3,11 +3,11 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, lane_options, task, temperatures
-from softdp._api.risk import TABLE_SHARE, as_solved, grown, with_outcomes, with_table_errors
+from softdp._api.risk import as_solved, grown, with_outcomes
+from softdp._api.risk_errors import TABLE_SHARE, with_table_errors
 from softdp._backend.batching import raise_rank
 from softdp._core.arrays import lenient
 from softdp._model.arrays import ModelArrays
@@ -47,13 +47,13 @@ def solve(
             10⁻⁹ (in float32, 10⁻⁴) of the rewards that it collects, however large other values are.
         method: `"auto"`, `"value_iteration"` or `"policy_iteration"`.
         init: `[..., S]` values to start from. They change the time taken, not the answer.
-        max_iter: `[...]`, the most backups for a lane. The default is 200/(1 − γ), kept between
-            2,000 and 10⁷.
+        max_iter: `[...]`, the most backups for a lane. By default, each pass of the solver may
+            take 200/(1 − γ), kept between 2,000 and 10⁷.
         strict: If False, a lane that did not converge gives its last values, with their status and
             bound, in place of an error or NaN. Bad input is never excused.
         regulariser: The bonus that α multiplies: `Shannon`, `Tsallis` or your own `Regulariser`.
-        risk: `[...]`, θ in Q = r − (γ/θ) log Σ P exp(−θV). Above 0 it is averse to risk, and below
-            0 it seeks risk.
+        risk: `[...]`, θ in Q = −(γ/θ) log Σ P exp(−θ(r/γ + V)), where r is the reward of each
+            outcome. Above 0 it is averse to risk, and below 0 it seeks risk.
 
     Returns:
         A `Solution` with `value` of shape `[..., S]`, `q` and `policy` of shape `[..., S, A]`, and
@@ -101,8 +101,7 @@ def solve_arrays(method: str, model: ModelArrays, options: Options) -> Solution:
     else:
         result = engine.solve_horizon(operator, settings, model.horizon, None)[0]
     if options.risk is not None:
-        lanes = jax.tree.map(jnp.asarray, (options.risk, options.alpha, options.tol))
-        result = with_table_errors(result, model, *lanes)
+        result = with_table_errors(result, model, options)
     alpha = temperatures(options, result.status, model.horizon is not None)
     value, advantage = result.value[..., :states], result.advantage[..., :states, :]
     certified = result.error_bound, result.iterations, result.status

@@ -38,14 +38,13 @@ def solve_with_progress(
     with _display(progress) as bar:
         if mdp.horizon is not None or one_minus_discount == 0:
             return solve(mdp, alpha, tol=tol, max_iter=max_iter, **objective)
-        if max_iter is None:
-            on_host = np.float64(one_minus_discount)
-            max_iter = int(default_max_iter(on_host))  # type: ignore[arg-type]
+        usual = default_max_iter(np.float64(one_minus_discount))  # type: ignore[arg-type]
         length = max(FIRST_ROUND // (mdp.num_states * mdp.num_actions), SHORTEST_ROUND)
         value: AnyArray = np.zeros(mdp.num_states, mdp.dtype)
         spent, bound = 0, math.inf
         while True:
-            limit = min(length, max_iter - spent)
+            limit = length if length < usual else None  # the last round has the solver's own limit
+            limit = limit if max_iter is None else min(length, max_iter - spent)
             solution = solve(
                 mdp, alpha, tol=tol, init=value, max_iter=limit, strict=False, **objective
             )
@@ -53,7 +52,7 @@ def solve_with_progress(
             before, bound, value = bound, float(solution.error_bound), solution.value
             bar.set_description_str(f"{spent:,} backups, error bound {bound:.2g}", refresh=False)
             bar.update()
-            if solution.status != Status.MAX_ITER or spent >= max_iter:
+            if solution.status != Status.MAX_ITER or limit is None or spent == max_iter:
                 break
             if not bound < before / LEAST_GAIN:  # a restart forgets which method was working
                 length *= 2
