@@ -50,6 +50,7 @@ POLICIES_PER_ROW = 6  # of the linear program; with fewer, it forgets cuts that 
 ROUNDS_PER_ROW = 200  # the default `max_iter`
 GOAL_AIMS = 2  # a round must gain this many times the accuracy of its solves
 SLACK_AIMS = 4  # costs and budgets yield by this many, so that the least cost is reachable
+DOUBT_SHARE = 1 / 4  # of the promise; a smaller overrun may be the error of an evaluation
 HEADROOM = 64  # budgets, prices and priced values stay this many times below overflow
 SETTLED_ROUNDINGS = 8  # an occupancy is settled when a step changes no state by more
 TOL_SHARE = 1 / 2  # for the search; the rest is for the bounds of the last solves
@@ -130,7 +131,8 @@ def solve_constrained(
     Raises:
         ValueError: If the input is bad. Under `jit`, the lane is `INVALID` and NaN instead.
         ConvergenceError: If no policy keeps to the budgets, naming the least reachable costs. Under
-            `jit`, the lane is `INFEASIBLE` and NaN instead.
+            `jit`, the lane is `INFEASIBLE` and NaN instead. If the precision cannot resolve the
+            best policy, the lane is `PRECISION_LIMIT` with an infinite gap.
 
     Example:
         >>> import softdp
@@ -153,12 +155,11 @@ def solve_constrained(
         used if model.terminal is None else used & ~as_array("terminal", model.terminal)[..., None]
     )
     used = used.any(model.rank) if model.timed else used
-    top = float(np.finfo(dtype).max)
-    bad = ~(abs(costs) <= top)
+    bad = ~(abs(costs) <= np.finfo(dtype).max)
     checks.refuse(
         "costs", bad & used[..., None, :, :], costs, f"is {{}}; it must be finite in {dtype}", 3
     )
-    rule = f"finite in {dtype}, or inf"
+    top, rule = float(np.finfo(dtype).max), f"finite in {dtype}, or inf"
     budgets = checks.within("budgets", widen(budgets, dtype), -top, np.inf, rule, 1)
     require_discount(checks, model, "solve_constrained")
     rank = options.alpha.ndim
@@ -287,6 +288,7 @@ class Search(NamedTuple):
 
     master: Master
     policies: Array  # [M, S, A], of the master's columns
+    spare: Array  # [C], added to the budgets after overruns that are in doubt
     last: Solution
     prices: Array  # of that solve
     scale: Array  # the size of the value and the priced costs of that solve's policy
@@ -306,8 +308,8 @@ def _searched(problem: Problem) -> Search:
         # A chance this small adds no value, and its cost might underflow and so pass for 0.
         policy = jnp.where(last.policy < figures.roundoff**2, 0, last.policy)
         sums, sizes, _, evaluated = problem.collected(policy)
-        spans = sizes[1:] + jnp.abs(budgets)
-        excess = sums[1:] - budgets - SLACK_AIMS * figures.aim * spans
+        over, spans = sums[1:] - budgets, sizes[1:] + jnp.abs(budgets)
+        excess = over - old.spare - SLACK_AIMS * figures.aim * spans
         master, place = old.master.with_policy(excess, sums[0], old.rounds)
 
         scale = share * sizes[0] + product(prices, spans)
@@ -319,8 +321,12 @@ def _searched(problem: Problem) -> Search:
         done &= feasible | (product(prices, excess) > 0)
         # Only rounding can make a policy seem to gain and yet add nothing to the program.
         stuck = old.master.holds(excess, sums[0])
-        master = select(done | stuck, master, master.optimised())
-        stuck |= ~first & (master.basis == old.master.basis).all()
+        overrun = product(prices, over) / scale
+        doubted = done & ~feasible & (overrun <= DOUBT_SHARE * figures.promise)
+        extra = jnp.where(doubted & (prices > 0), jnp.maximum(overrun * spans - old.spare, 0), 0)
+        done &= ~doubted
+        master = select(done | (stuck & ~doubted), master, master.loosened(extra).optimised())
+        stuck = ~first & ~doubted & (master.basis == old.master.basis).all()
         status = first_that_holds(
             ((done | stuck) & feasible, CONVERGED),
             (done, INFEASIBLE),
@@ -331,14 +337,17 @@ def _searched(problem: Problem) -> Search:
         policies = old.policies.at[place - master.first].set(policy)
         worst = jnp.maximum(last.status, evaluated)
         status = jnp.where(worst == CONVERGED, status, worst)
-        return Search(master, policies, last, prices, scale, old.rounds + 1, status)
+        return Search(
+            master, policies, old.spare + extra, last, prices, scale, old.rounds + 1, status
+        )
 
     nothing, states = jnp.zeros_like(budgets), jnp.zeros_like(problem.initial)
     shapes = jax.eval_shape(problem.priced, nothing[0], nothing, states)
     last = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     master = Master.empty(len(budgets), POLICIES_PER_ROW * rows, budgets.dtype)
     policies = jnp.zeros((POLICIES_PER_ROW * rows, *last.q.shape), budgets.dtype)
-    start = Search(master, policies, last, nothing, nothing[0], jnp.int32(0), jnp.int32(RUNNING))
+    counts = jnp.int32(0), jnp.int32(RUNNING)
+    start = Search(master, policies, nothing, last, nothing, nothing[0], *counts)
     return lax.while_loop(lambda state: state.status == RUNNING, round_, start)
 
 
@@ -404,12 +413,9 @@ def _judged(problem: Problem, search: Search, found: Collected) -> tuple[Array, 
     tol = problem.options.tol
     allowed = accuracy * (search.scale + found.sizes[0] + product(prices, spans))
     near = upper - found.sums[0] <= (allowed if tol is None else jnp.maximum(allowed, tol))
-    status = first_that_holds(
-        (search.status != CONVERGED, search.status),
-        (found.status != CONVERGED, found.status),
-        (near & (excess <= figures.promise * spans).all(), CONVERGED),
-        otherwise=PRECISION_LIMIT,
-    )
+    kept = (excess <= figures.promise * spans).all()
+    status = jnp.where(search.status == CONVERGED, found.status, search.status)
+    status = jnp.where((status == CONVERGED) & ~(near & kept), PRECISION_LIMIT, status)
     gap = jnp.where(status == CONVERGED, gap, jnp.inf)
     if tol is not None:
         status = jnp.where((status == CONVERGED) & (gap > tol), PRECISION_LIMIT, status)

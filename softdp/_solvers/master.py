@@ -88,6 +88,10 @@ class Master(NamedTuple):
             ages=ages.at[place].set(round_),
         ), place
 
+    def loosened(self, extra: Array) -> "Master":
+        """The program with `[C]` more in the budgets."""
+        return self._replace(columns=self.columns.at[:-1].add(-extra[:, None] * self.columns[-1]))
+
     def _exchanged(self, system: "Basis", entering: Array) -> Array:
         """The basis with this column in place of the variable that it first brings to 0."""
         rates = system.solve(system.shrunk(self.columns[:, entering]))
@@ -175,7 +179,7 @@ class Basis(NamedTuple):
         return column / jnp.abs(column).max()
 
     def solve(self, column: Array) -> Array:
-        """The amounts of the basis that add up to a scaled column; 0 where they are within rounding."""
+        """The amounts of the basis that add up to a scaled column, without their noise."""
         x = _refined(self.matrix, self.inverse, column)
         noise = _noise(product(jnp.abs(self.inverse), product(jnp.abs(self.matrix), jnp.abs(x))))
         size = jnp.maximum(jnp.abs(x) / self.peaks, jnp.finfo(x.dtype).tiny)  # to keep its sign

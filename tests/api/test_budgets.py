@@ -81,6 +81,11 @@ def test_a_budget_that_the_precision_cannot_keep_is_reported(float32):
         solved_loops([case], strict=True)
 
 
+def test_an_overrun_within_the_error_of_an_evaluation_is_not_infeasible(float32):
+    cases = [((1, 0, 2), (2, 1, 1e12), 10 * (1 - miss), 0, 0) for miss in (3e-5, 3e-4)]
+    assert list(solved_loops(cases).status[:2]) == [Status.CONVERGED, Status.INFEASIBLE]
+
+
 @pytest.mark.parametrize("budget", [-INF, np.nan])
 def test_a_budget_is_a_number_or_inf(budget):
     with pytest.raises(ValueError, match=r"budgets\[0\] is .*, or inf"):
