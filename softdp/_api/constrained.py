@@ -399,18 +399,14 @@ def _judged(problem: Problem, search: Search, found: Collected) -> tuple[Array, 
     prices, budgets, figures = search.prices, problem.budgets, precision(search.prices.dtype)
     upper = _from_start(problem.model, problem.initial, search.last.value)
     upper += product(prices, budgets)
-    # A bound covers even the states that are never visited, so the accuracy promised to the start
-    # may be the tighter of the two.
-    accuracy = jnp.maximum(figures.promise, figures.roundoff * problem.lifetime)
-    errors = jnp.minimum(found.bounds, accuracy * found.sizes)
-    gap = jnp.abs(upper - found.sums[0]) + errors[0]
-    gap += jnp.minimum(search.last.error_bound, accuracy * search.scale)
+    gap = jnp.abs(upper - found.sums[0]) + found.bounds[0] + search.last.error_bound
     # Pricing the costs in rounds each reward, by C + 2 roundings of the sizes that it adds up.
     gap += (len(prices) + 2) * figures.roundoff * (search.scale + found.sizes[0])
     excess, spans = found.sums[1:] - budgets, found.sizes[1:] + jnp.abs(budgets)
-    gap += product(prices, jnp.maximum(excess, 0) + errors[1:])
+    gap += product(prices, jnp.maximum(excess, 0) + found.bounds[1:])
 
     tol = problem.options.tol
+    accuracy = jnp.maximum(figures.promise, figures.roundoff * problem.lifetime)
     allowed = accuracy * (search.scale + found.sizes[0] + product(prices, spans))
     near = upper - found.sums[0] <= (allowed if tol is None else jnp.maximum(allowed, tol))
     kept = (excess <= figures.promise * spans).all()

@@ -99,7 +99,8 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
     axis, alpha = value.ndim, operator.batch_temperature()
     policy = regulariser.policy(result.advantage, alpha, operator.log_weights, axis)
     live = jnp.asarray(True if operator.terminal is None else ~operator.terminal)
-    linear = operator._replace(held=result.resting)
+    infinite = result.value == jnp.inf
+    linear = operator._replace(held=None if result.resting is None else result.resting | infinite)
     if not operator.expectation.is_linear:  # a small change in V acts through the rows that attain
         probs = operator.by_lane(_attaining_probs, value)
         kernel = dataclasses.replace(operator.kernel, probs=probs)  # type: ignore[type-var]
@@ -117,7 +118,7 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
         live, (policy * q).sum(axis) + tangent_of(bonus, operator, tangents[0]), q[..., 0]
     )
     if result.resting is not None:  # what happens from there on has no derivative, and is left out
-        push, live = jnp.where(result.resting, 0, push), live & ~result.resting
+        push, live = jnp.where(result.resting & ~infinite, 0, push), live & ~result.resting
     sized = live & (result.gain is None)  # a bias has no size of its own
     sizes = jnp.where(sized, jnp.maximum(jnp.abs(value), jnp.abs(operator.rewards).min(-1)), 0)
     accuracy = linear_accuracy(settings, sizes)
@@ -128,7 +129,7 @@ def _fixed_point_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Resul
         advantage -= gain[..., None, None]
     advantage = jnp.where((result.advantage > -jnp.inf) & live[..., None], advantage, 0)
     if result.resting is not None:
-        moved = spoilt_tangent(moved, result.value == jnp.inf)
+        moved = spoilt_tangent(moved, infinite)
     still = zero_from_primal(result, symbolic_zeros=True)
     return result, still._replace(value=moved, advantage=advantage, gain=gain)
 

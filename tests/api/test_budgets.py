@@ -51,11 +51,11 @@ def solved(P, rewards, costs, budgets, alpha, strict=False):
     return jax.tree.map(np.asarray, solution)
 
 
-def solved_loops(cases, strict=False):
+def solved_loops(cases, strict=False, elsewhere=1e25):
     """The other states are never visited, and cost a great deal. The second budget is loose."""
     rewards, costs, budgets, alpha, _ = zip(*cases, strict=True)
     P = np.broadcast_to(np.eye(STATES)[:, None], (1, STATES, ACTIONS, STATES))
-    table = np.full((len(cases), 2, STATES, ACTIONS), 1e25)
+    table = np.full((len(cases), 2, STATES, ACTIONS), elsewhere)
     table[:, 0, 0] = costs
     rewards = np.repeat(np.array(rewards)[:, None], STATES, 1)
     return solved(P, rewards, table, [(x, INF) for x in budgets], alpha, strict)
@@ -63,12 +63,14 @@ def solved_loops(cases, strict=False):
 
 def test_budgets_beside_costs_of_other_sizes(precision):
     solution, promise = solved_loops(LOOPS), PROMISE[precision]
+    plain = solved_loops(LOOPS, elsewhere=0.0)  # a gap covers the states that are not visited too
     for lane, (_, costs, budget, _, best) in enumerate(LOOPS):
         assert solution.status[lane] == (Status.INFEASIBLE if best is None else 0), lane
         if best is not None:
             spent = solution.policy[lane, 0] * np.array(costs) / (1 - GAMMA)
             assert spent.sum() - budget <= promise * (np.abs(spent).sum() + abs(budget)), lane
-            assert abs(solution.value[lane] - best) <= solution.gap[lane] < 200 * promise, lane
+            assert abs(solution.value[lane] - best) <= solution.gap[lane], lane
+            assert abs(solution.value[lane] - best) <= plain.gap[lane] < 200 * promise, lane
             assert solution.prices[lane, 1] == 0
             assert budget < 1e7 or solution.prices[lane, 0] == 0
     assert_allclose(solution.costs[0, 0], 5, rtol=promise)

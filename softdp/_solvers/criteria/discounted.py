@@ -117,6 +117,8 @@ class Discounted:
 
         # Ties also show as differences of the residual's size, once that is small.
         unsolved = jnp.minimum(proof.size, figures.aim * leak * proof.scale)
+        if self.scales is not None:  # the noise of the largest values says nothing of the others
+            unsolved = jnp.where(noisy, 0, unsolved)
         notes = Notes(shift, proof.bound, proof.noise, unsolved, resolved, best, idle)
 
         def equations() -> tuple[Choice, Array]:
