@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from softdp._api.options import Alpha, Options, lane_options, policy_options, task
 from softdp._api.steps import blank_terminal
+from softdp._backend.batching import broadcast_map
 from softdp._backend.kernels import total
 from softdp._core.arrays import AnyArray, concrete, is_traced, lenient
 from softdp._core.checks import row_tolerance
@@ -226,7 +227,9 @@ def under_policy(
         weights = policy * (1 - operator.exit_prob)
         mass = total(weights, axis)[..., None]
         # An empty row adds nothing, but with a weight it has its derivative.
-        weights += policy * operator.by_lane(_empty_rows)
+        ones = jnp.ones((policy.shape[-2], 1), policy.dtype)
+        sums = broadcast_map(lambda own: own.expected_next_value(ones), axis - 1, operator.kernel)
+        weights += policy * (sums[..., 0] == 0)
         weights, exits = weights / jnp.where(mass > 0, mass, 1), jnp.where(mass > 0, exits, 1)
     mixing = 2 * policy.shape[-1] + MIXING_ROUNDINGS
     assert isinstance(operator.kernel, Format)
@@ -257,10 +260,6 @@ def under_policy(
     result = fixed_point(Plan("auto", model.criteria), one_action, settings)
     q = operator.by_lane(BellmanOperator.action_values, result.value)
     return result, q
-
-
-def _empty_rows(operator: BellmanOperator) -> Array:
-    return operator.kernel.expected_next_value(jnp.ones_like(operator.rewards[:, 0])) == 0
 
 
 @jax.jit

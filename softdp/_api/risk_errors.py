@@ -15,6 +15,7 @@ from jax import Array, lax
 from softdp._api.options import Options
 from softdp._backend.batching import raise_rank
 from softdp._core.derivatives import per_entry
+from softdp._core.loops import when
 from softdp._core.precision import precision
 from softdp._core.status import CONVERGED, PRECISION_LIMIT
 from softdp._model.arrays import ModelArrays
@@ -26,12 +27,18 @@ TABLE_SHARE = 1 / 8  # of `tol`, which is left for the rounding of the outcomes'
 
 def with_table_errors(result: Result, model: ModelArrays, options: Options) -> Result:
     """Add those errors to the bound, for a model from `with_outcomes`."""
+    given = lax.stop_gradient((result, model, options))
+    wanted = jnp.asarray(model.underflow) | isinstance(model.outcomes, Outcomes)
+    bound, status = when(wanted, lambda _: _judged(*given), (given[0].error_bound, result.status))
+    return result._replace(error_bound=bound, status=status)
+
+
+def _judged(result: Result, model: ModelArrays, options: Options) -> tuple[Array, Array]:
     risk, alpha = jnp.asarray(options.risk), jnp.asarray(options.alpha)
     model = raise_rank(model, risk.ndim - model.rank).with_time()
     value, advantage = result.value, result.advantage
     if model.horizon is None:
         value, advantage = value[..., None, :], advantage[..., None, :, :]
-    model, value, advantage, risk, alpha = lax.stop_gradient((model, value, advantage, risk, alpha))
     figures, q = precision(value.dtype), value[..., None] + advantage
     lost = errors = _of_lost_chances(model, per_entry(risk, q), value, q)
     if isinstance(model.outcomes, Outcomes):
@@ -52,8 +59,7 @@ def with_table_errors(result: Result, model: ModelArrays, options: Options) -> R
         short = (effect(lost) > figures.promise * jnp.abs(value)).any((-2, -1))
     else:
         short = bound > options.tol
-    status = jnp.where((result.status == CONVERGED) & short, PRECISION_LIMIT, result.status)
-    return result._replace(error_bound=bound, status=status)
+    return bound, jnp.where((result.status == CONVERGED) & short, PRECISION_LIMIT, result.status)
 
 
 def _of_lost_chances(model: ModelArrays, risk: Array, value: Array, q: Array) -> Array:

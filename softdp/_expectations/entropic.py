@@ -47,14 +47,17 @@ class Rows(NamedTuple):
     shift: Array | None = None
     tilted: Array | None = None
 
-    def weights(self, reached: Array, risk: Array) -> tuple[Array, Array, Array]:
+    def weights(
+        self, reached: Array, risk: Array, extreme: Array | None = None
+    ) -> tuple[Array, Array, Array]:
         """Each row's extreme outcome, the distances from it, and the tilted weights.
 
         The weights are not normalised, and are divided by the roundoff, so that one only
         underflows if it is negligible beside that of the extreme outcome.
         """
         outcomes = reached if self.shift is None else reached + self.shift
-        extreme = self._extreme(outcomes, jnp.where(risk > 0, -1, 1).astype(risk.dtype))
+        if extreme is None:
+            extreme = self._extreme(outcomes, jnp.where(risk > 0, -1, 1).astype(risk.dtype))
         distance = outcomes - extreme
         # Only an entry of probability 0 can lie beyond the extreme.
         steep = -risk * distance > STEEPEST * math.log(_largest_float(risk))
@@ -68,9 +71,11 @@ class Rows(NamedTuple):
 
     def worth(self, reached: Array, risk: Array) -> Array:
         """`[S, A, L]`, with an error in proportion to the outcomes that carry weight."""
-        common = jnp.clip(0, self._extreme(reached, -1), self._extreme(reached, 1))
+        low, high = self._extreme(reached, -1), self._extreme(reached, 1)
+        common = jnp.clip(0, low, high)  # taking it off makes no outcome larger
+        known = jnp.where(risk > 0, low, high) - common if self.shift is None else None
         reached, roundoff = reached - common, precision(risk.dtype).roundoff
-        extreme, _, weights = self.weights(reached, risk)
+        extreme, _, weights = self.weights(reached, risk, known)
         weights, tilted = materialised(weights), self.probs if self.tilted is None else self.tilted
         mass = total(weights, 2, keepdims=True)
         log_mass = jnp.log(jnp.where(mass > 0, mass * roundoff, 1))

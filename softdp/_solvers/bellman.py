@@ -337,7 +337,7 @@ class BellmanOperator(NamedTuple):
         if self.exit_prob is None or not self.expectation.is_linear:
             return 0.0
         like = jax.eval_shape(lambda: self.kernel.expected_next_value(value))
-        return self.discount * _empty_rows(jnp.zeros(like.shape, like.dtype), self.kernel, value)
+        return _empty_rows(jnp.zeros(like.shape, like.dtype), self.kernel, self.discount * value)
 
     def forbid_reaching(self, states: Array, q: Array) -> Array:
         """`q`, with −inf for the actions that are worth it because these `[S, L]` states are."""

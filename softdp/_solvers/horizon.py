@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from softdp._backend.kernels import max_norm
+from softdp._backend.kernels import materialised, max_norm
 from softdp._core.precision import precision
 from softdp._core.status import (
     CONVERGED,
@@ -92,10 +92,12 @@ def solve(
         value = jnp.where(lost, -jnp.inf, new.offset + new.rest)
         advantage = q - rest[:, None]
         # At α = 0, an action that is behind must not come to tie by underflow.
-        behind = (operator.pair_temperature == 0) & (
-            q < rest[:, None] * (1 - jnp.sign(rest[:, None]) * 4 * TYPICAL_ROUNDINGS * roundoff)
+        level = rest - 4 * TYPICAL_ROUNDINGS * roundoff * jnp.abs(rest)
+        level = materialised(
+            jnp.where(operator.temperature == 0, lax.stop_gradient(level), -jnp.inf)
         )
-        advantage -= jnp.where(behind & (advantage > -UNDERFLOWS * tiny), UNDERFLOWS * tiny, 0)
+        behind = (q < level[:, None]) & (advantage > -UNDERFLOWS * tiny)
+        advantage = jnp.where(behind, advantage - UNDERFLOWS * tiny, advantage)
         value, advantage = operator.finish(value, advantage, tie)
         bound = error + 2 * operator.roundoff * new.magnitude()
         return (new, lost, error), (value, advantage, after.offset + shown, bound)

@@ -96,9 +96,8 @@ def bracketed(search: Search, start: State[Notes], proves: Array) -> Bracket:
         size = answer.backup.value.magnitude() + search.least + search.bonus
         goal = USELESS * figures.worst_linear_error * size
         goal = goal if search.tol is None else jnp.minimum(goal, search.tol)
-        hopeful = (old.band < WIDENING * size) & ~(
-            old.last.gaining.any(0) & (old.ceiling == jnp.inf)
-        )
+        diverges = (old.band > 0) & old.last.gaining.any(0) & (old.ceiling == jnp.inf)
+        hopeful = (old.band < WIDENING * size) & ~diverges
         retries = hopeful & (width > jnp.maximum(goal, WIDENING * old.band))
         unfinished = proves & (answer.status == CONVERGED) & (answer.iterations < search.max_iter)
         return unfinished & ((number <= 2) | retries | (number % 2 == 0) & old.tried)
