@@ -16,26 +16,18 @@ EXACT_IN_FLOAT32 = 2**24  # every integer up to this
 
 
 def materialised[T](x: T) -> T:
-    """The same arrays, but computed once and written to memory, not fused into what reads them."""
-    return lax.optimization_barrier(x)
+    """The same arrays, but computed once and written to memory, not fused into what reads them.
 
-
-def unfused(x: Array) -> Array:
-    """The same array, for a long reduction to read.
-
-    On a CPU, a reduction that absorbs the arithmetic before it can be 30 times slower. JAX 0.10
-    drops barriers too early to prevent that, but stops at this rounding, which changes nothing.
+    On a CPU, a long reduction that absorbs the arithmetic before it can be 30 times slower.
     """
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
-    return materialised(x)
+    return lax.optimization_barrier(x)
 
 
 def _fold(
     pairwise: Callable, whole: Callable, x: Array, axis: int, keepdims: bool = False
 ) -> Array:
     if x.shape[axis] > profile().unrolled_axis:
-        return whole(unfused(x), axis=axis, keepdims=keepdims)
+        return whole(materialised(x), axis=axis, keepdims=keepdims)
     slices = (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis]))
     folded = functools.reduce(pairwise, slices)
     return folded if keepdims else lax.squeeze(folded, [axis])
@@ -73,7 +65,7 @@ def first_true(flags: Array, axis: int) -> Array:
 
 def max_norm(vectors: Array) -> Array:
     """The largest magnitude in each lane: `[S, L]` to `[L]`."""
-    return unfused(jnp.abs(vectors)).max(0)
+    return materialised(jnp.abs(vectors)).max(0)
 
 
 def take(table: AnyArray, index: AnyArray | tuple[AnyArray, ...]) -> Array:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from softdp._backend.kernels import materialised, take, unfused
+from softdp._backend.kernels import materialised, take, materialised
 from softdp._build.assembly import SciPyMatrix
 from softdp._build.templates import LEAST_SHARING, Templates, match, promising
 from softdp._core.arrays import AnyArray, float_type, is_traced
@@ -158,7 +158,7 @@ class Events:
         def expect(state: Array) -> Array:
             chosen = None if params[1] is None else params[1][state][None]
             successors, probs, _ = self.rows(params[0], state, chosen)
-            return unfused(probs * take(value, successors)).sum(-1)
+            return materialised(probs * take(value, successors)).sum(-1)
 
         return self._map_states(expect)
 
@@ -241,7 +241,7 @@ def _without_endings(probs: Array, done: Array) -> tuple[Array, Array]:
     """The `[A, E]` probabilities of going on, and the `[A]` chances that the episode ends."""
     ends = (done == 1) & (probs >= 0) & (probs < jnp.inf)
     ending, onward = jnp.where(ends, probs, 0), jnp.where(ends, 0, probs)
-    exit_prob, mass = unfused(ending).sum(-1), unfused(probs).sum(-1)
+    exit_prob, mass = materialised(ending).sum(-1), materialised(probs).sum(-1)
     # Rounding in the sum is shared between the events that end and those that go on.
     exit_prob /= jnp.where(abs(mass - 1) <= row_tolerance(probs.shape[-1]), mass, 1)
     return jnp.where((done == 0) | (done == 1) | (probs == 0), onward, jnp.nan), exit_prob
@@ -255,8 +255,8 @@ def _expected_reward(probs: Array, rewards: Array, sure_exit: Array | None) -> A
     """
     possible, banned, finite = probs > 0, rewards == -jnp.inf, jnp.isfinite(rewards)
     # Infinities stay out of the product, where they would make the derivatives NaN.
-    paid = unfused(probs * jnp.where(finite | (possible & ~banned), rewards, 0)).sum(-1)
-    rank = unfused(POSSIBLE * possible.astype(np.int8) + banned.astype(np.int8)).max(-1)
+    paid = materialised(probs * jnp.where(finite | (possible & ~banned), rewards, 0)).sum(-1)
+    rank = materialised(POSSIBLE * possible.astype(np.int8) + banned.astype(np.int8)).max(-1)
     forbidden = (rank == POSSIBLE_BAN) | (rank == IMPOSSIBLE_BAN)
     if sure_exit is not None:
         mass = probs.sum(-1)

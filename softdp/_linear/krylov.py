@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from softdp._backend.kernels import max_norm, unfused
+from softdp._backend.kernels import materialised, max_norm
 from softdp._core.loops import loop
 from softdp._linear.system import System
 from softdp._transitions.base import Linear
@@ -106,7 +106,7 @@ def bicgstab(
     shadow = scrambled(len(residual), residual.dtype)
 
     def dot(a: Array, b: Array) -> Array:
-        return unfused(a * b).sum(0)
+        return materialised(a * b).sum(0)
 
     def ratio(a: Array, b: Array) -> Array:
         return jnp.where(b == 0, 0, a / b)

@@ -16,10 +16,10 @@ from jax import Array, lax
 from softdp._backend.kernels import (
     entry,
     from_host,
+    materialised,
     scalar_loop,
     scatter_add,
     take,
-    unfused,
     with_entry,
 )
 from softdp._backend.profile import profile
@@ -135,7 +135,7 @@ class Factorised:
 
         def factorise() -> tuple[Array, Array]:
             # LAPACK stores columns, so it is the transpose that it can factorise without a copy.
-            matrix = unfused(system_matrix(kernel, weights[..., 0], deflated[0]))
+            matrix = materialised(system_matrix(kernel, weights[..., 0], deflated[0]))
             return jax.scipy.linalg.lu_factor(matrix.T)
 
         return Factorised(jnp.where(pays, weights, -1), deflated, only_if(pays, factorise))
@@ -152,7 +152,7 @@ class Factorised:
 
     def inverse(self, rhs: Array, transposed: bool = False) -> Array:
         """The solutions for `[S, L]` right-hand sides."""
-        return unfused(jax.scipy.linalg.lu_solve(self.factors, rhs, trans=int(not transposed)))
+        return materialised(jax.scipy.linalg.lu_solve(self.factors, rhs, trans=int(not transposed)))
 
 
 def is_planar(kernel: Kernel, states: int) -> Array:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from softdp._backend.kernels import max_norm, total, unfused
+from softdp._backend.kernels import materialised, max_norm, total
 from softdp._core.loops import loop, when
 from softdp._core.precision import precision
 from softdp._linear.attempt import Effort
@@ -75,10 +75,10 @@ def solve_by_state(
         error = jnp.clip(noise * lifetime, goal, WORST_SHARE) * moved + noise * jnp.abs(level)
         floor = whole / dynamic_range
         if uses is not None:  # `fmin` drops the NaN of a lane that uses nothing
-            floor = jnp.fmin(floor, unfused(uses * jnp.abs(x)).sum(0) / uses.max(0))
+            floor = jnp.fmin(floor, materialised(uses * jnp.abs(x)).sum(0) / uses.max(0))
             floor = jnp.maximum(floor, jnp.finfo(x.dtype).tiny / figures.roundoff)
         own = jnp.where(held, jnp.inf, jnp.maximum(jnp.abs(x), floor))
-        held, smallest = allowed * own >= error, unfused(own).min(0)
+        held, smallest = allowed * own >= error, materialised(own).min(0)
         unsettled, shrinks = allowed * smallest < error, error < last / 2
         stuck = unsettled & ~shrinks & (moved > figures.worst_linear_error * whole)
         failed |= active & (~passed | stuck)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from softdp._backend.kernels import max_norm, unfused
+from softdp._backend.kernels import materialised, max_norm
 from softdp._backend.profile import profile
 from softdp._transitions.base import Choice, Kernel
 
@@ -61,11 +61,11 @@ class System:
 
     def project(self, v: Array) -> Array:
         """`v` without its mean, in the deflated lanes."""
-        return v - jnp.where(self.deflated, unfused(v).mean(0), 0.0)
+        return v - jnp.where(self.deflated, materialised(v).mean(0), 0.0)
 
     def norm(self, v: Array) -> Array:
         """The norm in which the inverse is at most 1/leak."""
-        return unfused(jnp.abs(v)).sum(0) if self.transposed else max_norm(v)
+        return materialised(jnp.abs(v)).sum(0) if self.transposed else max_norm(v)
 
     def apply(self, v: Array) -> Array:
         """(I − G)v."""

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.batching import broadcast_map, nbytes
-from softdp._backend.kernels import first_true, largest, total, unfused
+from softdp._backend.kernels import first_true, largest, materialised, total
 from softdp._backend.profile import profile
 from softdp._core.arrays import pad_rank
 from softdp._core.derivatives import is_moving, tangent_of
@@ -200,12 +200,14 @@ class BellmanOperator(NamedTuple):
 
     def largest_step(self) -> Array:
         """The most reward and bonus that one step can gain or lose."""
-        sizes = unfused(jnp.where(self.allowed, jnp.abs(self.rewards), 0))
+        sizes = materialised(jnp.where(self.allowed, jnp.abs(self.rewards), 0))
         return sizes.max((0, 1)) + self.alpha * self.largest_bonus
 
     def largest_greedy_step(self) -> Array:
         """The same for each state's best reward alone. Over the least leak, it bounds |V*|."""
-        return jnp.abs(unfused(largest(self.rewards, 1))).max(0) + self.alpha * self.largest_bonus
+        return (
+            jnp.abs(materialised(largest(self.rewards, 1))).max(0) + self.alpha * self.largest_bonus
+        )
 
     def least_steps(self) -> Array:
         """`[S, L]`: the least |reward| that a step from each state collects."""
@@ -214,7 +216,7 @@ class BellmanOperator(NamedTuple):
     def smallest_reward(self) -> Array:
         """The least |reward| that is not 0, or α if there is none."""
         sizes = jnp.abs(self.rewards)
-        smallest = unfused(jnp.where(sizes > 0, sizes, jnp.inf)).min((0, 1))
+        smallest = materialised(jnp.where(sizes > 0, sizes, jnp.inf)).min((0, 1))
         return jnp.where(smallest < jnp.inf, smallest, self.alpha)
 
     def last_states(self) -> Array:

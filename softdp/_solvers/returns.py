@@ -15,7 +15,6 @@ from softdp._backend.kernels import (
     materialised,
     max_norm,
     total,
-    unfused,
 )
 from softdp._core.checks import row_tolerance
 from softdp._core.loops import when
@@ -128,7 +127,7 @@ def _over_horizon(operator: BellmanOperator, request: Request, final: Array | No
 
     def earlier(after: Array, now: tuple) -> tuple[Array, None]:
         own = operator.at(now[2])
-        step, offset = _step(own, request, *now[:2]), unfused(after).mean(0)
+        step, offset = _step(own, request, *now[:2]), materialised(after).mean(0)
         return after + _residual(own.kernel, step, offset, after - offset), None
 
     last = operator.zeros(1)
@@ -171,8 +170,8 @@ def _solve_block(plan: Plan, operator: BellmanOperator, request: Request) -> Res
             Graph(operator._replace(exit_prob=None), plan.solvers), step
         )
     x = jnp.where(jnp.isfinite(request.warm_start), request.warm_start, 0) + operator.zeros(1)
-    start = unfused(lanes.initial * x).sum(0)
-    rest, leak = unfused(x - start), operator.leaks.least
+    start = materialised(lanes.initial * x).sum(0)
+    rest, leak = materialised(x - start), operator.leaks.least
     residual = _residual(operator.kernel, step, start, rest)
     noise = NOISE * precision(x.dtype).roundoff * (max_norm(rest) + operator.largest_bonus)
     bound = (max_norm(residual) + noise) / leak  # infinite at γ = 1, unless every step may end

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from softdp._backend.kernels import unfused
+from softdp._backend.kernels import materialised
 
 LARGEST_OFFSET = 2  # times the smallest |V|, which the offset then rounds by no more than that
 
@@ -25,7 +25,7 @@ class Centred(NamedTuple):
 
         With `by_state`, the offset stays so small that each value is rounded at its own size.
         """
-        rest = unfused(rest)
+        rest = materialised(rest)
         low, high = rest.min(0), rest.max(0)
         middle = low / 2 + high / 2
         new = offset + middle

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from softdp._backend.blocks import Group
-from softdp._backend.kernels import materialised, take, total, unfused
+from softdp._backend.kernels import materialised, take, total
 from softdp._core.arrays import AnyArray
 from softdp._core.status import CONVERGED, INVALID, PRECISION_LIMIT
 from softdp._solvers.bellman import BellmanOperator
@@ -69,7 +69,7 @@ class Sweep:
         nearest = total(around * nearest, 0)
         around, warm = materialised(jnp.where(weights != 0, around, nearest)), usable.any(0)
         terms = (weights[i, :, None] * take(done.value, around[i]) for i in range(len(around)))
-        predicted = unfused(functools.reduce(lax.add, terms))
+        predicted = materialised(functools.reduce(lax.add, terms))
         if self.undiscounted:  # a neighbour may have states that can only lose
             predicted = jnp.where(jnp.isfinite(predicted), predicted, 0)
         if self.by_index:  # between unrelated lanes, a prediction is worse than a cold start

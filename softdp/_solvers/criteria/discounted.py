@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from softdp._backend.kernels import unfused
+from softdp._backend.kernels import materialised
 from softdp._core.loops import select
 from softdp._core.precision import precision
 from softdp._core.status import (
@@ -142,7 +142,7 @@ class Discounted:
         if self.scales is not None:
             estimate = (value.offset + proof.shift) + (value.rest + state.backup.residual)
             exact = self.scales.settled | self.operator.last_states()
-            own = unfused(jnp.where(exact, jnp.inf, self.scales.own(estimate))).min(0)
+            own = materialised(jnp.where(exact, jnp.inf, self.scales.own(estimate))).min(0)
             share = jnp.where(self.scales.corrects, CORRECTION_SHARE * figures.promise, share)
         return jnp.maximum(share * own, figures.finest * proof.scale), own
 
