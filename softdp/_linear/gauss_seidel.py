@@ -25,8 +25,6 @@ from softdp._transitions.base import Kernel
 MOST_SWEEPS = 128
 TRIAL_SWEEPS, LEAST_GAIN = 16, 16  # sweeps that gain less than this in so many are given up
 TYPICAL_SWEEPS = 8  # for the price
-# The registers: a row's sum so far, a state's result so far, 0, and what `join` ignores.
-ROW, BEST, ZERO, NOTHING = range(4)
 
 
 def pattern_of(kernel: Kernel) -> tuple[Array, Array]:
@@ -40,17 +38,16 @@ def pattern_of(kernel: Kernel) -> tuple[Array, Array]:
 class GaussSeidel:
     """A kernel's entries in the order of a sweep. The first `length` are in use.
 
-    Each is one step, x[result] = join(x[other], reward + weight · x[successor] + x[partial]). The
-    array x holds S values, S bases that they start from, and four registers. With the registers as
-    variables of their own, JAX 0.10 would copy x at every step.
+    Each is one step, which adds to its row's sum. The last of a row joins that to its state's
+    result, and the last of a state writes the result.
     """
 
     pairs: Array
     probs: Array
     successors: Array
-    partials: Array
-    others: Array
-    results: Array
+    states: Array
+    ends_row: Array
+    ends_state: Array
     length: Array
 
     @staticmethod
@@ -58,31 +55,26 @@ class GaussSeidel:
         """Ask the host, for `(S, A)` pairs. The length is 0 if the model is not nearly acyclic."""
 
         def ask() -> tuple[Array, ...]:
-            pattern, (states, actions) = pattern_of(kernel), shape
+            pattern, actions = pattern_of(kernel), shape[1]
             function = functools.partial(topology.sweep_order, np.array(shape))
             order, length = from_host(function, (pattern[0], jnp.int32(0)), *pattern)
             pairs, successors, probs = (take(x, order) for x in kernel.entries())  # type: ignore[misc]
-            index, state, first = jnp.arange(len(pairs)), pairs // actions, 2 * states
-            before = jnp.where(index > 0, jnp.roll(pairs, 1), -1)
-            after = jnp.where(index + 1 < length, jnp.roll(pairs, -1), -1)
-            lowest = (
-                jnp.full(states, states * actions)
-                .at[state]
-                .min(jnp.where(index < length, pairs, states * actions))
-            )
-            other = jnp.where(pairs == take(lowest, state), states + state, first + BEST)
-            result = jnp.where(after // actions != state, state, first + BEST)
-            places = (
-                first + jnp.where(before == pairs, ROW, ZERO),
-                jnp.where(after == pairs, first + NOTHING, other),
-                jnp.where(after == pairs, first + ROW, result),
-            )
-            return pairs, probs, successors, *(x.astype(np.int32) for x in places), length
+            after = jnp.where(jnp.arange(len(pairs)) + 1 < length, jnp.roll(pairs, -1), -1)
+            ends = after != pairs, after // actions != pairs // actions
+            return pairs, probs, successors, pairs // actions, *ends, length
 
         def declined() -> tuple[Array, ...]:
             pairs, _, probs = jax.eval_shape(kernel.entries)  # type: ignore[arg-type]
             none = jnp.zeros(pairs.shape, np.int32)
-            return none, jnp.zeros(probs.shape, probs.dtype), none, none, none, none, jnp.int32(0)
+            return (
+                none,
+                jnp.zeros(probs.shape, probs.dtype),
+                none,
+                none,
+                none > 0,
+                none > 0,
+                jnp.int32(0),
+            )
 
         return GaussSeidel(*on_cpu_if(wanted, ask, declined))
 
@@ -125,35 +117,41 @@ class GaussSeidel:
         wanted: Array,
     ) -> tuple[Array, Array]:
         """Iterate x = join(base, join over actions of r + weights · Px), lane by lane."""
-        states, nothing = len(base), 0.0 if rewards is None else -np.inf
+        nothing = 0.0 if rewards is None else -np.inf
 
         def one(lane: tuple) -> tuple[Array, Array]:
             rewards, weights, base, start, goal, wanted = lane
-            factors, paid = self.probs * take(weights, self.pairs), None
-            if rewards is not None:
-                paid = jnp.where(self.results == 2 * states + ROW, 0, take(rewards, self.pairs))
+            factors = self.probs * take(weights, self.pairs)
+            paid = None if rewards is None else take(rewards, self.pairs)
 
-            def step(i: Array, x: Array) -> Array:
-                row = entry(factors, i) * entry(x, entry(self.successors, i))
-                row += entry(x, entry(self.partials, i))
-                row = row if paid is None else row + entry(paid, i)
-                return with_entry(
-                    x, entry(self.results, i), join(entry(x, entry(self.others, i)), row)
+            def step(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                x, row, result = carry
+                state, ends_row, last = (
+                    entry(y, i) for y in (self.states, self.ends_row, self.ends_state)
+                )
+                row += entry(factors, i) * entry(x, entry(self.successors, i))
+                whole = row if paid is None else row + entry(paid, i)
+                result = jnp.where(ends_row, join(result, whole), result)
+                new = jnp.where(last, join(result, entry(base, state)), entry(x, state))
+                return (
+                    with_entry(x, state, new),
+                    jnp.where(ends_row, 0, row),
+                    jnp.where(last, nothing, result),
                 )
 
             def sweep(state: tuple) -> tuple:
                 old, count, mark, _, _ = state
-                x = scalar_loop(self.length, step, old)
-                change = max_norm((x - old)[:states])
-                done = change <= (goal if rewards is None else goal * max_norm(x[:states]))
+                zero = jnp.zeros((), old.dtype)
+                x = scalar_loop(self.length, step, (old, zero, zero + nothing))[0]
+                change = max_norm(x - old)
+                done = change <= (goal if rewards is None else goal * max_norm(x))
                 trial = count % TRIAL_SWEEPS == 1
                 slow = (trial & ~(change * LEAST_GAIN <= mark)) | (count >= MOST_SWEEPS)
                 return x, count + 1, jnp.where(trial, change, mark), done, done | slow
 
-            x = jnp.concatenate([start, base, jnp.array([0, 0, 0, nothing], base.dtype)])
-            first = x, 0, jnp.full_like(goal, jnp.inf), ~wanted, ~wanted
+            first = start, 0, jnp.full_like(goal, jnp.inf), ~wanted, ~wanted
             x, _, _, done, _ = lax.while_loop(lambda state: ~state[-1], sweep, first)
-            return x[:states], done
+            return x, done
 
         lanes = len(wanted)
         flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (rewards, weights, base, start))

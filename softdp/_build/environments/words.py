@@ -109,6 +109,4 @@ def _leaf(words: Any, like: Any) -> Any:
         words = np.ascontiguousarray(words)
     leaf = words != 0 if plain.dtype == bool else words.view(plain.dtype)
     leaf = leaf.reshape(words.shape[:-1] + plain.shape)
-    if not is_key(like):
-        return leaf
-    return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+    return jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_key(like) else leaf
