@@ -11,11 +11,21 @@ import pytest
 from benchmarks.counter import as_accelerator
 
 # Compiling is most of the suite's time. Set XLA_FLAGS="" to test fully optimised code.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_cpu_parallel_codegen_split_count=1")
 # Tracing is the rest. It is quicker without source locations, and with fewer garbage collections.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000, 20, 100)
 jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shared_programs(tmp_path_factory):
+    """The files and the workers of one run compile each program only once."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "programs"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True, scope="module")

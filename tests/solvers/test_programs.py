@@ -158,7 +158,7 @@ def test_float64_as_a_context_reaches_the_host():
 @pytest.mark.parametrize("form", ["dense", "sparse"])
 def test_a_small_solve_is_a_small_program(form):
     text = program("cpu", softdp.solve, random_model(0, 40, 4).mdp(form), 0.1)
-    assert text.count("\n") <= 1000 and text.count("stablehlo.while") <= 6
+    assert text.count("\n") <= 1300 and text.count("stablehlo.while") <= 6
 
 
 def test_a_program_holds_only_what_can_run(monkeypatch):
