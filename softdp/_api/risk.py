@@ -97,7 +97,7 @@ def with_outcomes(model: ModelArrays) -> ModelArrays:
         kernel=Dense(probs) if successors is None else Sparse(successors, probs),
         rewards=rewards,
         outcomes=None if paid is None else Outcomes(successors, probs, paid),
-        roundings=SPAN_FACTOR * count + OWN_ROUNDINGS,
+        roundings=SPAN_FACTOR * jnp.asarray(count) + OWN_ROUNDINGS,
         criteria=("discounted",),
     )
 

@@ -36,6 +36,7 @@ class Scales(NamedTuple):
     floor: Array  # [S, L]: no state's own scale is smaller
     bonus: Array  # [L]: the size of the bonus in the states that are not settled
     corrects: Array  # [L]: this is not the first pass
+    factor: Array  # [L]: a power of two, which multiplies its numbers so that they do not underflow
 
     def own(self, correction: Array) -> Array:
         """A lower bound on each state's own scale."""
@@ -48,7 +49,6 @@ class Problem(NamedTuple):
     scales: Scales
     rewards: Array
     expectation: Expectation
-    factor: Array  # a power of two, by which all its numbers are multiplied so as not to underflow
 
 
 def least_resolved(error: Array) -> Array:
@@ -74,10 +74,11 @@ def refine(
     With `from_scratch`, a pass forgets the values of the states that are not settled.
     """
     figures, tiny = precision(floor.dtype), jnp.finfo(floor.dtype).tiny
+    floor = jnp.broadcast_to(floor, start.value.shape)
 
     def body(state: tuple[Result, Problem, Array]) -> tuple[Result, Problem, Array]:
         old, problem, last = state
-        running, scales, unit = old.status == RUNNING, problem.scales, 1 / problem.factor
+        running, scales, unit = old.status == RUNNING, problem.scales, 1 / problem.scales.factor
         new, needed = solve_pass(_posed(operator, problem), scales, old)
         kept, needed = scales.settled | ~running, needed * unit
         value = jnp.where(kept, old.value, (scales.anchor + new.value) * unit)
@@ -101,7 +102,8 @@ def refine(
                 jnp.isfinite(value) & (done | (known & (not from_scratch))), value, 0
             )
             bonus = jnp.where(done, 0, bonus).max(0)
-            return _correction(operator, Scales(anchor, done, floor, bonus, jnp.ones_like(running)))
+            corrects = jnp.ones_like(running)
+            return _correction(operator, Scales(anchor, done, floor, bonus, corrects, unit))
 
         again = running & (new.status == CONVERGED) & ~settled.all(0)
         problem = when(again, following, problem)
@@ -119,16 +121,16 @@ def refine(
     )
     if operator.terminal is not None:
         start = start._replace(value=jnp.where(terminal, operator.terminal_value, start.value))
-    scales = Scales(zeros, terminal, floor + zeros, operator.alpha, zero > 0)
+    scales = Scales(zeros, terminal, floor, operator.alpha, zero > 0, zero + 1)
     expectation = operator.expectation.neutral_around(operator.kernel, zeros)
     rewards = jnp.broadcast_to(operator.rewards, start.advantage.shape)
-    state = start, Problem(scales, rewards, expectation, zero + 1), start.error_bound
+    state = start, Problem(scales, rewards, expectation), start.error_bound
     return loop(lambda state: state[0].status == RUNNING, body, state)[0]
 
 
 def _posed(operator: BellmanOperator, problem: Problem) -> BellmanOperator:
     """The operator of a pass, in which the episode ends in every settled state."""
-    scales, factor = problem.scales, problem.factor
+    scales, factor = problem.scales, problem.scales.factor
     (least, most, uniform), holds = operator.leaks, scales.settled.any(0)
     roundings = operator.regulariser.bounds(operator.rewards.shape[1], 0.0)[1]
     error = operator.roundoff * roundings * scales.bonus + UNDERFLOWS * jnp.finfo(factor.dtype).tiny
@@ -171,9 +173,6 @@ def _correction(operator: BellmanOperator, scales: Scales) -> Problem:
     weights, first = operator.log_weights, np.arange(advantage.shape[1])[:, None] == 0
     nothing = 0.0 if weights is None else -(operator.pair_temperature * factor) * weights
     settled = where(first, nothing, -np.inf).astype(anchor.dtype)
-    scales = scales._replace(
-        anchor=anchor, floor=scales.floor * factor + 0 * anchor, bonus=scales.bonus * factor
-    )
-    return Problem(
-        scales, jnp.where(scales.settled[:, None], settled, advantage), expectation, factor
-    )
+    floor, bonus = scales.floor * factor, scales.bonus * factor
+    scales = scales._replace(anchor=anchor, floor=floor, bonus=bonus, factor=factor)
+    return Problem(scales, jnp.where(scales.settled[:, None], settled, advantage), expectation)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from softdp._backend.kernels import materialised
+from softdp._backend.kernels import largest, materialised
 from softdp._core.loops import select
 from softdp._core.precision import precision
 from softdp._core.status import (
@@ -126,10 +126,10 @@ class Discounted:
 
         return Verdict(status, equations, proof, goal), notes
 
-    def _noise(self, backup: Backup, largest: Array) -> Array:
+    def _noise(self, backup: Backup, overall: Array) -> Array:
         """What rounding does to advantages. Without `tol`, it follows each state's own numbers."""
         if self.scales is None:
-            return largest
+            return overall
         value, residual = backup.value, jnp.abs(backup.residual)
         sizes = jnp.abs(value.rest) + residual
         sizes += self.operator.leaks.most * jnp.abs(value.offset + value.rest)
@@ -157,15 +157,19 @@ class Discounted:
             state = state if most is None else state.resumed(self.max_iter)
         return state
 
-    def result(self, state: State[Notes]) -> Result:
-        """The certified value, and the advantages that go with it."""
+    def result(self, state: State[Notes], rewards: Array | float = 0.0) -> Result:
+        """The certified value and its advantages. A pass needs the original model's rewards."""
         (value, _, residual), notes = state.backup, state.notes
         advantage = state.backup.advantage - residual[:, None]
         certified = (value.offset + notes.shift) + (value.rest + residual)
         noise, unsolved = self._noise(state.backup, notes.noise), notes.unsolved
         if self.scales is not None:  # a correction cannot undo the rounding of the rewards it got
             figures, anchor = precision(noise.dtype), jnp.abs(self.scales.anchor)
-            noise = (noise + TYPICAL_ROUNDINGS * figures.roundoff * anchor / 2)[:, None]
+            roundoff = TYPICAL_ROUNDINGS * figures.roundoff
+            # A reward may cancel the next value, so a Q is rounded at the size of its reward too.
+            paid = jnp.where(rewards > -jnp.inf, roundoff * jnp.abs(rewards), 0)
+            paid += largest(jnp.where(advantage >= 0, paid, 0), 1, keepdims=True)
+            noise = (noise + roundoff * anchor / 2)[:, None] + paid * self.scales.factor
             aim = figures.aim * self.operator.leaks.least * self.scales.own(certified)
             unsolved = jnp.minimum(unsolved, aim)[:, None]
         tie = 2 * (noise + 2 * unsolved)  # two advantages, each off in two of its terms
@@ -194,7 +198,7 @@ def solve(
             own, settings.tol, max_iter, settings.tightening, scales, contracts, settings.stragglers
         )
         state = criterion.run(stages, value, old.iterations, old.status)
-        result = criterion.result(state)
+        result = criterion.result(state, operator.rewards)
         # Where nothing follows, one backup from a value of about the right size is exact.
         exact = last & (jnp.abs(state.backup.residual) <= jnp.abs(result.value))
         return result, jnp.where(exact, 0, state.notes.resolved)
