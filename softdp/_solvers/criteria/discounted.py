@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from softdp._backend.kernels import largest, materialised
-from softdp._core.loops import select
+from softdp._core.loops import select, when
 from softdp._core.precision import precision
 from softdp._core.status import (
     CONVERGED,
@@ -157,22 +157,37 @@ class Discounted:
             state = state if most is None else state.resumed(self.max_iter)
         return state
 
+    def _own_ties(
+        self, scales: Scales, state: State[Notes], value: Array, rewards: Array | float
+    ) -> Array:
+        """How far each action may be behind and yet tie, by the rounding of its state's own Q."""
+        backup, notes, figures = state.backup, state.notes, precision(value.dtype)
+        roundoff = TYPICAL_ROUNDINGS * figures.roundoff
+        paid = jnp.where(rewards > -jnp.inf, roundoff * jnp.abs(rewards), 0)  # it may cancel V
+
+        def by_state(_: Array) -> Array:
+            best = largest(jnp.where(backup.advantage >= backup.residual[:, None], paid, 0), 1)
+            # A correction cannot undo the rounding of the rewards that it got.
+            noise = self._noise(backup, notes.noise) + roundoff * jnp.abs(scales.anchor) / 2
+            aim = figures.aim * self.operator.leaks.least * scales.own(value)
+            return noise + best * scales.factor + 2 * jnp.minimum(notes.unsolved, aim)
+
+        zeros = jnp.zeros_like(value)
+        if len(scales.factor) > 1:  # a block of soft lanes has no ties
+            shared = when(self.operator.temperature == 0, by_state, zeros)
+        else:
+            shared = by_state(zeros)
+        return 2 * (shared[:, None] + paid * scales.factor)
+
     def result(self, state: State[Notes], rewards: Array | float = 0.0) -> Result:
         """The certified value and its advantages. A pass needs the original model's rewards."""
         (value, _, residual), notes = state.backup, state.notes
         advantage = state.backup.advantage - residual[:, None]
         certified = (value.offset + notes.shift) + (value.rest + residual)
-        noise, unsolved = self._noise(state.backup, notes.noise), notes.unsolved
-        if self.scales is not None:  # a correction cannot undo the rounding of the rewards it got
-            figures, anchor = precision(noise.dtype), jnp.abs(self.scales.anchor)
-            roundoff = TYPICAL_ROUNDINGS * figures.roundoff
-            # A reward may cancel the next value, so a Q is rounded at the size of its reward too.
-            paid = jnp.where(rewards > -jnp.inf, roundoff * jnp.abs(rewards), 0)
-            paid += largest(jnp.where(advantage >= 0, paid, 0), 1, keepdims=True)
-            noise = (noise + roundoff * anchor / 2)[:, None] + paid * self.scales.factor
-            aim = figures.aim * self.operator.leaks.least * self.scales.own(certified)
-            unsolved = jnp.minimum(unsolved, aim)[:, None]
-        tie = 2 * (noise + 2 * unsolved)  # two advantages, each off in two of its terms
+        if self.scales is None:
+            tie = 2 * (notes.noise + 2 * notes.unsolved)  # two advantages, each off in two terms
+        else:
+            tie = self._own_ties(self.scales, state, certified, rewards)
         bound = jnp.where(jnp.isfinite(notes.bound), notes.bound, jnp.inf)
         finished = self.operator.finish(certified, advantage, tie)
         return Result(*finished, bound, state.iterations, state.status)
