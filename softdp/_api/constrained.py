@@ -116,7 +116,7 @@ def solve_constrained(
         mdp: A model, or a batch of models, with a discount below 1 or a horizon.
         costs: `[..., C, S, A]`. Those of terminal states and forbidden actions are ignored.
         budgets: `[..., C]`. Each is kept to within 10⁻⁹ (in float32, 10⁻⁴) of its size plus the
-            discounted |cost| of the policy that is returned. `inf` sets no limit.
+            discounted absolute cost of the policy that is returned. `inf` sets no limit.
         alpha: `[...]` temperatures ≥ 0, as in `solve`.
         tol: `[...]`, the largest `gap` to accept. By default the search goes as far as the
             precision allows.

@@ -110,7 +110,7 @@ def refine(
         more = (problem.scales.settled & ~scales.settled).any(0)
         again &= ~problem.scales.settled.all(0) & (more | (level < last / 2))
         room = True if max_iter is None else new.iterations + 1 < max_iter  # for two more backups
-        status = jnp.where(again, jnp.where(room, RUNNING, MAX_ITER), new.status)
+        status = jnp.where(again, where(room, RUNNING, MAX_ITER), new.status)
         ending = new.iterations + (again & room), status
         ending = select(running, ending, (old.iterations, old.status))
         return Result(value, advantage, bound, *ending, resting=resting), problem, level
