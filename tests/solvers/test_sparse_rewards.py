@@ -140,6 +140,11 @@ def test_no_value_or_action_is_worse_than_plain_iteration(name, precision, state
         assert np.all(q.max(-1) - taken <= allowed)
 
 
+def test_a_huge_penalty_never_ties_in_a_later_pass(float32):
+    model = deterministic([[0, 0], [1, 1]], [[-1e36, 0], [1, 1]], 0.9)
+    assert softdp.solve(model.mdp()).policy[0].tolist() == [0, 1]
+
+
 def test_ties_are_judged_by_the_rounding_of_their_own_q(float32):
     close = deterministic(
         [[1, 2], [1, 1], [2, 2], [3, 3]], [[0, 0], [1, 1], [1.00001] * 2, [100] * 2], 0.5

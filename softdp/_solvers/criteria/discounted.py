@@ -163,21 +163,22 @@ class Discounted:
         """How far each action may be behind and yet tie, by the rounding of its state's own Q."""
         backup, notes, figures = state.backup, state.notes, precision(value.dtype)
         roundoff = TYPICAL_ROUNDINGS * figures.roundoff
-        paid = jnp.where(rewards > -jnp.inf, roundoff * jnp.abs(rewards), 0)  # it may cancel V
+        # A reward may cancel V. One that is forbidden, or overflows in this pass, must not tie.
+        paid = roundoff * jnp.minimum(jnp.abs(rewards) * scales.factor, jnp.finfo(value.dtype).max)
 
         def by_state(_: Array) -> Array:
             best = largest(jnp.where(backup.advantage >= backup.residual[:, None], paid, 0), 1)
             # A correction cannot undo the rounding of the rewards that it got.
             noise = self._noise(backup, notes.noise) + roundoff * jnp.abs(scales.anchor) / 2
             aim = figures.aim * self.operator.leaks.least * scales.own(value)
-            return noise + best * scales.factor + 2 * jnp.minimum(notes.unsolved, aim)
+            return noise + best + 2 * jnp.minimum(notes.unsolved, aim)
 
         zeros = jnp.zeros_like(value)
         if len(scales.factor) > 1:  # a block of soft lanes has no ties
             shared = when(self.operator.temperature == 0, by_state, zeros)
         else:
             shared = by_state(zeros)
-        return 2 * (shared[:, None] + paid * scales.factor)
+        return 2 * (shared[:, None] + paid)
 
     def result(self, state: State[Notes], rewards: Array | float = 0.0) -> Result:
         """The certified value and its advantages. A pass needs the original model's rewards."""
