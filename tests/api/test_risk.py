@@ -76,6 +76,7 @@ def test_the_gradient_in_the_rewards_of_outcomes():
     assert_allclose(jax.grad(value)(point), moves, rtol=1e-6)
 
 
+@jax.enable_x64(True)
 def test_chances_that_underflow_ask_for_float64():
     x = np.arange(50.0)
     P = special.softmax(-((x - x[:, None]) ** 2) / 2, 1)[:, None]
